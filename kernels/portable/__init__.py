@@ -1,0 +1,1 @@
+"""Kernels that use only instructions common to Hopper and Blackwell."""

@@ -1,0 +1,1 @@
+"""Private: quantized tensor types and weight packing."""

@@ -1,0 +1,1 @@
+"""Private: the runner layer. Each operation checks its input, plans, allocates and launches."""

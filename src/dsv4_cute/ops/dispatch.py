@@ -1,0 +1,39 @@
+"""What lies between an operation's checks and its launch."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+import torch
+
+P = ParamSpec("P")
+
+
+def opaque(name: str, mutates: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Make a function one node for `torch.compile`, while eager calls skip the dispatcher's host time.
+
+    The function takes annotated tensors and plain values, and writes its results into those named in `mutates`.
+    """
+
+    def decorate(function: Callable[P, None]) -> Callable[P, None]:
+        operator = torch.library.custom_op(f"dsv4_cute::{name}", function, mutates_args=mutates)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> None:
+            (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def is_dense(tensor: torch.Tensor, align: int = 16) -> bool:
+    """Whether a kernel can use the tensor in place: contiguous, at a multiple of `align` bytes."""
+    return tensor.is_contiguous() and tensor.data_ptr() % align == 0
+
+
+def dense(tensor: torch.Tensor, align: int = 16) -> torch.Tensor:
+    """The tensor, or a contiguous and aligned copy of it."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor if is_dense(tensor, align) else tensor.clone(memory_format=torch.contiguous_format)

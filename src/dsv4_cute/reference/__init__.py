@@ -1,0 +1,1 @@
+"""Private: one plain torch function for each operation. This is the CPU path."""

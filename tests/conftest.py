@@ -1,0 +1,34 @@
+"""One suite for both devices: a test takes `device` to run on each, or `cuda` to run on the GPU alone."""
+
+import importlib.util
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+def cuda(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("compiler") and importlib.util.find_spec("cutlass") is None:
+        pytest.skip("needs the CuTe-DSL compiler")
