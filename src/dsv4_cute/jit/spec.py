@@ -1,8 +1,29 @@
 """What to compile, and for which chip."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 Setting = bool | int | str | tuple[int, ...]
+
+_portable = os.environ.get("DSV4_CUTE_PORTABLE") == "1"
+
+
+def uses_wgmma(arch: str) -> bool:
+    """Whether operations take Hopper's own kernels on `arch`, rather than the portable ones."""
+    return arch == "sm_90a" and not _portable
+
+
+@contextlib.contextmanager
+def portable_kernels(enabled: bool = True) -> Iterator[None]:
+    """For tests: run Hopper on the kernels that other chips get, as DSV4_CUTE_PORTABLE=1 does."""
+    global _portable
+    before, _portable = _portable, enabled
+    try:
+        yield
+    finally:
+        _portable = before
 
 
 class KernelSpec(NamedTuple):
@@ -29,3 +50,8 @@ class Gpu(NamedTuple):
     def shared_bytes(self) -> int:
         """The most shared memory that one block may have."""
         return (99 if self.arch.startswith("sm_12") else 227) * 1024
+
+    @property
+    def wgmma(self) -> bool:
+        """Tests flip this: a cached plan must take it as an argument, besides the `Gpu`."""
+        return uses_wgmma(self.arch)
