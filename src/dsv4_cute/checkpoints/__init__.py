@@ -1,0 +1,1 @@
+"""Private: reading checkpoints from disk."""
