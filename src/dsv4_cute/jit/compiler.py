@@ -1,27 +1,75 @@
 """`cute.compile`, to a shared library. Only this module and `kernels/` import the compiler."""
 
+import contextlib
 import importlib
+import os
+import shutil
 import subprocess
+import sys
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass.cute.runtime import make_fake_stream
 
+from dsv4_cute.jit.errors import KernelError
+from dsv4_cute.jit.key import OPTIONS
 from dsv4_cute.jit.spec import KernelSpec
 
 
+def require_cuda(cuda: int) -> None:
+    """The DSL takes the newest installed flavour that the driver can run, and has no setting for it."""
+    chosen = cutlass.CUDA_VERSION.major
+    if chosen > cuda:
+        remedy = f"pip uninstall nvidia-cutlass-dsl-libs-cu{chosen}"
+    elif chosen < cuda:
+        remedy = f"pip install 'nvidia-cutlass-dsl[cu{cuda}]', with a driver for CUDA {cuda} or with none"
+    else:
+        return
+    raise KernelError(f"it is needed for CUDA {cuda}, but the compiler here builds for CUDA {chosen}. Run: {remedy}")
+
+
 def compile_kernel(spec: KernelSpec, arch: str, folder: Path, *, keep_assembly: bool = False) -> Path:
-    """Write `kernel.o` and `kernel.so` into `folder`, and with `keep_assembly` the PTX and the cubin too."""
-    module, _, name = spec.name.rpartition(".")
-    kernel = getattr(importlib.import_module(f"dsv4_cute.kernels.{module}"), name)(**dict(spec.settings))
-    options = f"--enable-tvm-ffi --gpu-arch {arch}"
+    """Write `kernel.o` and `kernel.so` into `folder`, and with `keep_assembly` the PTX and the cubin too.
+
+    Returns the library or, on a machine without a C linker, the object file.
+    """
+    kernel = _kernel_class(spec.name)(**dict(spec.settings))
+    options = f"{OPTIONS} --gpu-arch {arch}"
     if keep_assembly:
         options += f" --keep-ptx --keep-cubin --dump-dir {folder}"
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)  # torch's current stream at each call
     compiled = cute.compile(kernel, *kernel.arguments(), stream, options=options)
     compiled.export_to_c(str(folder / "kernel.o"), function_name="run")
-    libraries = distribution("nvidia-cutlass-dsl-libs-cu13")
-    runtime = libraries.locate_file("nvidia_cutlass_dsl/cu13/lib/libcuda_dialect_runtime_static.a")
-    subprocess.run(["cc", "-shared", "-o", folder / "kernel.so", folder / "kernel.o", str(runtime)], check=True)
+    return _link(folder)
+
+
+def load_object(path: str) -> Any:
+    """The function in an object file that was never linked."""
+    return cute.runtime.load_module(path, enable_tvm_ffi=True)["run"]
+
+
+def _kernel_class(name: str) -> Any:
+    """Import from the source that the key stands for: Python would trust old bytecode if size and mtime matched."""
+    module, _, class_name = name.rpartition(".")
+    with contextlib.ExitStack() as restore:
+        for setting, value in ("pycache_prefix", os.devnull), ("dont_write_bytecode", True):
+            restore.callback(setattr, sys, setting, getattr(sys, setting))
+            setattr(sys, setting, value)
+        return getattr(importlib.import_module(f"dsv4_cute.kernels.{module}"), class_name)
+
+
+def _link(folder: Path) -> Path:
+    linker = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
+    if linker is None:
+        return folder / "kernel.o"
+    flavour = f"cu{cutlass.CUDA_VERSION.major}"
+    libraries = distribution(f"nvidia-cutlass-dsl-libs-{flavour}")
+    runtime = libraries.locate_file(f"nvidia_cutlass_dsl/{flavour}/lib/libcuda_dialect_runtime_static.a")
+    command = [linker, "-shared", "-o", str(folder / "kernel.so"), str(folder / "kernel.o"), str(runtime)]
+    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "TMPDIR": str(folder)})
+    if result.returncode:
+        raise KernelError(f"{linker} could not link it: {result.stderr.strip()}")
     return folder / "kernel.so"

@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
-import tempfile
+import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsv4_cute.jit.spec import Gpu, KernelSpec
-
-_ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a", (12, 0): "sm_120a"}
-
+from dsv4_cute.jit import cache, loader
+from dsv4_cute.jit.spec import ARCHS, Gpu, KernelSpec
+from dsv4_cute.jit.store import Entry
+from dsv4_cute.jit.toolchain import default_cuda
 
 Launch = tuple[KernelSpec, tuple[Any, ...]]
+
 _recordings: list[tuple[Gpu, list[Launch]]] = []
+_by_arch: dict[tuple[KernelSpec, str], Any] = {}
+_by_device: dict[tuple[KernelSpec, torch.device], Any] = {}  # the same functions, one lookup from a launch
+_loading = threading.Lock()
+# `torch.cuda.current_device` first checks that CUDA has started, which a tensor on the GPU already proves.
+_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 @contextlib.contextmanager
@@ -37,27 +42,39 @@ def gpu_of(device: torch.device) -> Gpu:
 
 @functools.cache
 def _real_gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        raise ValueError(f"tensors on {device} are not supported: dsv4_cute runs on CUDA devices and on the CPU")
     properties = torch.cuda.get_device_properties(device)
-    arch = _ARCHS.get((properties.major, properties.minor))
-    if arch is None:
-        raise RuntimeError(f"{properties.name} is not supported: dsv4_cute runs on {', '.join(_ARCHS.values())}")
+    arch = ARCHS.get((properties.major, properties.minor))
+    if arch is None or torch.version.hip:
+        raise RuntimeError(
+            f"{properties.name} (compute capability {properties.major}.{properties.minor}) is not supported: "
+            f"dsv4_cute runs on {', '.join(ARCHS.values())}"
+        )
     return Gpu(arch, properties.multi_processor_count)
-
-
-@functools.cache
-def _function(spec: KernelSpec, arch: str) -> Any:
-    import tvm_ffi
-
-    from dsv4_cute.jit.compiler import compile_kernel
-
-    with tempfile.TemporaryDirectory() as folder:
-        return tvm_ffi.load_module(str(compile_kernel(spec, arch, Path(folder))))["run"]
 
 
 def launch(spec: KernelSpec, device: torch.device, *arguments: Any) -> None:
     """Run a kernel on the current stream of `device`. `arguments` match the kernel's `arguments()`."""
-    if _recordings and device.type == "meta":
-        _recordings[-1][1].append((spec, arguments))
-        return
-    with torch.cuda.device(device):
-        _function(spec, gpu_of(device).arch)(*arguments)
+    function = _by_device.get((spec, device))
+    if function is None:
+        if _recordings and device.type == "meta":
+            _recordings[-1][1].append((spec, arguments))
+            return
+        function = _by_device[spec, device] = load(spec, gpu_of(device).arch)
+    if device.index == _current_device():
+        function(*arguments)
+    else:
+        with torch.cuda.device(device):
+            function(*arguments)
+
+
+def load(spec: KernelSpec, arch: str, entry: Entry | None = None) -> Any:
+    """The kernel's function, loaded once a process: from `entry`, or else from the caches or the compiler."""
+    if (spec, arch) not in _by_arch:
+        entry = entry or cache.obtain(spec, arch, default_cuda())[0]
+        with _loading:
+            if (spec, arch) not in _by_arch:
+                loader.share_cuda_runtime(entry.toolchain.cuda)
+                _by_arch[spec, arch] = loader.load(entry)
+    return _by_arch[spec, arch]

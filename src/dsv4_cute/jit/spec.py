@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 Setting = bool | int | str | tuple[int, ...]
 
+ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a", (12, 0): "sm_120a"}  # by compute capability
+
 _portable = os.environ.get("DSV4_CUTE_PORTABLE") == "1"
 
 

@@ -1,0 +1,83 @@
+"""Building many kernels at once."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import NamedTuple
+
+from dsv4_cute.jit import cache, worker
+from dsv4_cute.jit.errors import KernelError
+from dsv4_cute.jit.spec import KernelSpec
+from dsv4_cute.jit.store import Entry, Store
+from dsv4_cute.jit.toolchain import default_cuda
+
+MOST_DEFAULT_JOBS = 8  # each compiler holds about half a gigabyte
+
+
+class Build(NamedTuple):
+    entries: dict[KernelSpec, Entry]
+    built: int  # of those, how many this call compiled
+
+
+class BuildFailed(KernelError):
+    """Some kernels did not compile. The others are in the cache, and in the bundle if one was asked for."""
+
+    def __init__(self, failures: dict[KernelSpec, str]) -> None:
+        others = f"\n{len(failures) - 1} more kernels failed." if len(failures) > 1 else ""
+        super().__init__(next(iter(failures.values())) + others)
+        self.failures = failures
+
+
+def build_all(
+    specs: Iterable[KernelSpec],
+    arch: str,
+    *,
+    cuda: int | None = None,
+    folder: Path | None = None,
+    jobs: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    remedy: str | None = None,
+) -> Build:
+    """Compile what the caches lack, `jobs` at a time, and with `folder` add all of `specs` to a bundle there.
+
+    `progress` gets the numbers of kernels done and to do. `remedy` is the command that a refused miss should name.
+    """
+    cuda = cuda or default_cuda()
+    # Every rank takes the same order, so ranks that start together queue for the same locks and share `jobs`.
+    found = {spec: cache.find(spec, arch, cuda) for spec in sorted(set(specs), key=str)}
+    entries = {spec: entry for spec, entry in found.items() if isinstance(entry, Entry)}
+    missing = [spec for spec in found if spec not in entries]
+    built, failures = 0, {}
+    if missing:
+        if remedy:
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            cache.require_compiler(f"{missing[0]}{others} for {arch}", str(found[missing[0]]), remedy)
+        progress = progress or (lambda done, total: None)
+        progress(0, len(missing))
+        pool = ThreadPoolExecutor(jobs or min(MOST_DEFAULT_JOBS, len(os.sched_getaffinity(0))))
+        try:
+            futures = {pool.submit(cache.obtain, spec, arch, cuda): spec for spec in missing}
+            for done, future in enumerate(as_completed(futures), 1):
+                try:
+                    entries[futures[future]], compiled = future.result()
+                    built += compiled
+                except KernelError as error:
+                    failures[futures[future]] = str(error)
+                progress(done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+            worker.stop_idle_workers()
+    if folder is not None:
+        export(entries.values(), folder)
+    if failures:
+        raise BuildFailed(failures)
+    return Build(entries, built)
+
+
+def export(entries: Iterable[Entry], folder: Path) -> None:
+    """Add entries to the bundle in `folder`, making it if need be."""
+    bundle = Store(Path(folder), is_bundle=True)
+    bundle.create()
+    for entry in entries:
+        bundle.publish(entry)

@@ -1,0 +1,5 @@
+"""Why a kernel could not be had."""
+
+
+class KernelError(RuntimeError):
+    """A kernel is in no cache and may not or could not be compiled. The message says what to do."""
