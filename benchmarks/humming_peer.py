@@ -1,0 +1,55 @@
+"""Humming's grouped GEMM (humming-kernels 0.1.21.post1) on the same operands as ours."""
+
+import json
+from collections.abc import Callable, Iterable
+
+import torch
+
+from benchmarks.gemm_cases import MODES, Gemm, Rows, Weights
+from dsv4_cute import Fp8Tensor, Nvfp4Tensor
+
+ERROR_BOUND = 2e-2  # enough to show that it computes the same product
+_NVFP4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+_MXFP4 = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+_FP8_ROWS = {"dtype": "float8e4m3", "group_size": 128}
+_GEMM_TYPE = "grouped_contiguous"
+
+
+def supports(mode: str, gemm: Gemm) -> bool:
+    """Its FP8 rows need whole groups."""
+    return MODES[mode].compute != "fp8" or gemm.k % 128 == 0
+
+
+class HummingGemm:
+    def __init__(self, mode: str, weights: Weights, row_counts: Iterable[int]) -> None:
+        """Only the kernels that Humming's own heuristics choose for `row_counts` are compiled."""
+        from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
+
+        experts, n, k = weights.shape
+        tensors = {"weight": weights.codes.view(torch.int32), "weight_scale": weights.scales}
+        if isinstance(weights, Nvfp4Tensor):
+            tensors["weight_scale_2"] = weights.global_scale.view(experts, 1)
+        self.layer = HummingLayer(
+            n,
+            k,
+            dict(_NVFP4 if isinstance(weights, Nvfp4Tensor) else _MXFP4),
+            dict(_FP8_ROWS) if MODES[mode].compute == "fp8" else {},
+            num_experts=experts,
+            torch_dtype=torch.bfloat16,
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+        )
+        for name, tensor in tensors.items():
+            setattr(self.layer, name, torch.nn.Parameter(tensor, requires_grad=False))
+        self.layer.transform()
+
+        row_counts = list(row_counts)
+        ranges = get_heuristics_config(self.layer.humming_config, gemm_type=_GEMM_TYPE)
+        needed = [entry for entry in ranges if any(entry[0] < rows <= entry[1] for rows in row_counts)]
+        self.options = {"compute_config": json.dumps({"gemm_type": _GEMM_TYPE}), "tuning_config": json.dumps(needed)}
+
+    def call(self, x: Rows, counts: torch.Tensor, out: torch.Tensor) -> Callable[[], object]:
+        offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).to(out.device)
+        values, scales = (x.values, x.scales) if isinstance(x, Fp8Tensor) else (x, None)
+        return lambda: self.layer(values, outputs=out, input_scale=scales, expert_layout=offsets, **self.options)
