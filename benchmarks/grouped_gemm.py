@@ -184,11 +184,9 @@ def warm_peer(tables: list[tuple[str, str, list[Gemm]]], jobs: int) -> None:
             print(f"{mode} {gemm.name}: ready in {time.perf_counter() - start:.0f} s", flush=True)
         return
     script = [sys.executable, "-m", "benchmarks.grouped_gemm", "--warm"]
-    commands = [
-        [*script, "--mode", mode, "--set", name, "--gemm", g.name, "--rows", *g.loads] for mode, name, g in work
-    ]
+    filters = [["--mode", mode, "--set", name, "--gemm", gemm.name, "--rows", *gemm.loads] for mode, name, gemm in work]
     with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(subprocess.run, commands))
+        list(pool.map(subprocess.run, [script + each for each in filters]))
 
 
 def parse_options() -> argparse.Namespace:

@@ -1,10 +1,15 @@
 """One suite for both devices: a test takes `device` to run on each, or `cuda` to run on the GPU alone."""
 
 import importlib.util
+import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# The tests' kernels stay out of the user's own cache.
+os.environ.setdefault("DSV4_CUTE_CACHE_DIR", str(Path(__file__).parent.parent / "cache" / "store"))
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
