@@ -3,10 +3,7 @@
 import contextlib
 import importlib
 import os
-import shutil
-import subprocess
 import sys
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from dsv4_cute.jit.errors import KernelError
 from dsv4_cute.jit.key import OPTIONS
+from dsv4_cute.jit.linker import link
 from dsv4_cute.jit.spec import KernelSpec
 
 
@@ -34,7 +32,7 @@ def require_cuda(cuda: int) -> None:
 def compile_kernel(spec: KernelSpec, arch: str, folder: Path, *, keep_assembly: bool = False) -> Path:
     """Write `kernel.o` and `kernel.so` into `folder`, and with `keep_assembly` the PTX and the cubin too.
 
-    Returns the library or, on a machine without a C linker, the object file.
+    Returns the library or, where none can be linked, the object file.
     """
     kernel = _kernel_class(spec.name)(**dict(spec.settings))
     options = f"{OPTIONS} --gpu-arch {arch}"
@@ -43,7 +41,7 @@ def compile_kernel(spec: KernelSpec, arch: str, folder: Path, *, keep_assembly: 
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)  # torch's current stream at each call
     compiled = cute.compile(kernel, *kernel.arguments(), stream, options=options)
     compiled.export_to_c(str(folder / "kernel.o"), function_name="run")
-    return _link(folder)
+    return link(folder / "kernel.o", cutlass.CUDA_VERSION.major)
 
 
 def load_object(path: str) -> Any:
@@ -59,17 +57,3 @@ def _kernel_class(name: str) -> Any:
             restore.callback(setattr, sys, setting, getattr(sys, setting))
             setattr(sys, setting, value)
         return getattr(importlib.import_module(f"dsv4_cute.kernels.{module}"), class_name)
-
-
-def _link(folder: Path) -> Path:
-    linker = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
-    if linker is None:
-        return folder / "kernel.o"
-    flavour = f"cu{cutlass.CUDA_VERSION.major}"
-    libraries = distribution(f"nvidia-cutlass-dsl-libs-{flavour}")
-    runtime = libraries.locate_file(f"nvidia_cutlass_dsl/{flavour}/lib/libcuda_dialect_runtime_static.a")
-    command = [linker, "-shared", "-o", str(folder / "kernel.so"), str(folder / "kernel.o"), str(runtime)]
-    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "TMPDIR": str(folder)})
-    if result.returncode:
-        raise KernelError(f"{linker} could not link it: {result.stderr.strip()}")
-    return folder / "kernel.so"

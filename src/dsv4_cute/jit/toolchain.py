@@ -13,7 +13,7 @@ class Toolchain(NamedTuple):
     machine: str
     dsl: str
     tvm_ffi: str
-    linked: bool  # False where there was no C linker: only the same DSL can then load the entry
+    linked: bool  # False for a bare object file: only the same DSL can then load the entry
 
     def __str__(self) -> str:
         return f"cu{self.cuda}-{self.machine}-dsl{self.dsl}-ffi{self.tvm_ffi}{'' if self.linked else '-object'}"
@@ -28,7 +28,7 @@ class Toolchain(NamedTuple):
         if _abi(self.tvm_ffi) != _abi(tvm_ffi or ""):
             return f"built for apache-tvm-ffi {self.tvm_ffi}, not {tvm_ffi}"
         if not self.linked and self.dsl != installed_version("nvidia-cutlass-dsl"):
-            return f"built without a C linker, so it needs nvidia-cutlass-dsl {self.dsl} to load"
+            return f"not linked, so it needs nvidia-cutlass-dsl {self.dsl} to load"
         return None
 
 
