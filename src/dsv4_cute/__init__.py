@@ -3,15 +3,20 @@
 The names in `__all__`, `dsv4_cute.compat` and `dsv4_cute.integrations` are public. Every other module is private.
 """
 
+from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
 from dsv4_cute.ops import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
+from dsv4_cute.ops.fp8_gemv import fp8_gemv, quantize_fp8_weight
 from dsv4_cute.ops.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 
 __all__: list[str] = [
     "Fp8Tensor",
+    "Fp8Weight",
     "Mxfp4Tensor",
     "Nvfp4Tensor",
+    "fp8_gemv",
     "quantize_fp8",
+    "quantize_fp8_weight",
     "quantize_mxfp4",
     "quantize_nvfp4",
 ]

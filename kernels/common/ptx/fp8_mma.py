@@ -1,0 +1,42 @@
+"""Warp-level products on FP8 and INT4 weights. Operands are 32-bit words, as they lie in memory."""
+
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32
+
+from dsv4_cute.kernels.common.ptx.inline import effect, pure
+
+
+def e4m3_to_bf16(word: Int32) -> list[Int32]:
+    """Four E4M3 values to two bf16 pairs. Going through fp16 and fp32 is exact, and keeps a NaN."""
+    pair = (
+        "cvt.rn.f16x2.e4m3x2 halves, bytes{0}; mov.b32 {{h0, h1}}, halves; "
+        "cvt.f32.f16 f0, h0; cvt.f32.f16 f1, h1; prmt.b32 ${0}, f0, f1, 0x7632;"
+    )
+    start = ".reg .b16 bytes<2>, h<2>; .reg .b32 halves, f<2>; mov.b32 {bytes0, bytes1}, $2;"
+    return pure(f"{{{start} {pair.format(0)} {pair.format(1)}}}", [Int32, Int32], word)
+
+
+def int4_to_bf16(word: Int32) -> list[Int32]:
+    """Eight two's-complement nibbles to four bf16 pairs: each becomes the mantissa of 136 + q, and 136 is taken off."""
+    text = (
+        "{{.reg .b32 v, bias; prmt.b32 v, $1, $2, {0}; lop3.b32 v, v, 0x000F000F, 0x43084308, 0x6A; "
+        "mov.b32 bias, 0x43084308; sub.rn.bf16x2 $0, v, bias;}}"
+    )
+    return [pure(text.format(0x0400 + 0x0101 * byte), Int32, word, word >> 4) for byte in range(4)]
+
+
+def _mma(shape: str, kind: str, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
+    return effect(text, *a, *b, *sums, results=[Float32] * 4)  # not pure: it must not sink into a divergent branch
+
+
+def mma_bf16(a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
+    """sums + A (16, 16) B (16, 8). The whole warp calls it."""
+    return _mma("m16n8k16", "bf16", a, b, sums)
+
+
+def mma_e4m3(a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
+    """sums + A (16, 32) B (32, 8). The whole warp calls it."""
+    return _mma("m16n8k32", "e4m3", a, b, sums)
