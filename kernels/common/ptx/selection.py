@@ -1,0 +1,104 @@
+"""Instructions for selecting: ordered keys, bins, predicated loads, and messages within a cluster."""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from dsv4_cute.kernels.common.ptx.inline import effect, pure
+
+
+def bits_of(value: Float32) -> Int32:
+    return pure("mov.b32 $0, $1;", Int32, value)
+
+
+def float_of(bits: Int32) -> Float32:
+    return pure("mov.b32 $0, $1;", Float32, bits)
+
+
+def larger(a: Float32, b: Float32) -> Float32:
+    """The maximum, ignoring a NaN."""
+    return pure("max.f32 $0, $1, $2;", Float32, a, b)
+
+
+def merit(score: Float32, column: Int32) -> Int64:
+    """A 63-bit number that is higher for the better pick: by score, -0 as 0, then by lower column. 0 for NaN and -inf."""
+    text = """{
+        .reg .b32 bits, flip, low; .reg .b64 both; .reg .pred eligible;
+        add.rn.f32 bits, $1, 0f00000000;
+        shr.s32 flip, bits, 31; or.b32 flip, flip, 0x80000000; xor.b32 bits, bits, flip;
+        mad.lo.s32 low, $2, -2, -2;
+        mov.b64 both, {low, bits}; shr.u64 both, both, 1;
+        setp.gt.f32 eligible, $1, 0fFF800000; selp.b64 $0, both, 0, eligible;
+    }"""
+    return pure(text, Int64, score, column)
+
+
+def column_of(value: Int64) -> Int32:
+    """The column that a merit was made from."""
+    return (Int32(value) & 0x7FFFFFFF) ^ 0x7FFFFFFF
+
+
+def linear_bin(score: Float32, scale: Float32, bias: Float32, last: int) -> Int32:
+    """floor(last * clamp(score * scale + bias, 0, 1)), and 0 for NaN. A product with a subnormal has an integer's bits."""
+    text = f"{{.reg .f32 unit; fma.rn.sat.f32 unit, $1, $2, $3; mul.rz.f32 $0, unit, 0f{last:08X};}}"
+    return pure(text, Int32, score, scale, bias)
+
+
+def compare_halves(relation: str, a: Int32, b: Int32) -> Int32:
+    """0xFFFF in each half where `relation` ("gt", "eq") holds, for halves under 0x7C00; never for a half of 0xFFFF."""
+    return pure(f"set.{relation}.u32.f16x2 $0, $1, $2;", Int32, a, b)
+
+
+def highest_bit(value: Any) -> Int32:
+    """The position of the highest set bit, or -1."""
+    return pure(f"bfind.u{value.width} $0, $1;", Int32, value)
+
+
+def high_product(a: Int32, b: Int32) -> Int32:
+    """The upper half of the unsigned product."""
+    return pure("mul.hi.u32 $0, $1, $2;", Int32, a, b)
+
+
+def warp_prefix_sum(value: Int32) -> Int32:
+    """The sum over this lane and all lower lanes."""
+    for distance in 1, 2, 4, 8, 16:
+        text = f"""{{
+            .reg .b32 other; .reg .pred exists;
+            shfl.sync.up.b32 other|exists, $1, {distance}, 0, -1; mov.b32 $0, $1; @exists add.s32 $0, $0, other;
+        }}"""
+        value = effect(text, value, results=[Int32])
+    return value
+
+
+def load_global(kind: Any, address: Int64) -> Any:
+    return effect(f"ld.global.b{kind.width} $0, [$1];", address, results=[kind])
+
+
+def load_quad(address: Int64) -> list[Float32]:
+    return effect("ld.global.v4.f32 {$0, $1, $2, $3}, [$4];", address, results=[Float32] * 4)
+
+
+def load_if_below(address: Int64, position: Int32, count: Int32) -> Float32:
+    """The float at `address` if 0 <= position < count, and otherwise -inf."""
+    text = """{
+        .reg .pred inside; .reg .f32 value;
+        setp.lt.u32 inside, $2, $3; mov.f32 value, 0fFF800000; @inside ld.global.f32 value, [$1]; mov.f32 $0, value;
+    }"""
+    return effect(text, address, position, count, results=[Float32])
+
+
+def count_unless_zero(histogram: cute.Pointer, bin_: Int32) -> None:
+    """Add one to a counter in shared memory, except to counter 0."""
+    text = "{.reg .pred counted; setp.ne.s32 counted, $1, 0; @counted red.shared.add.u32 [$0], 1;}"
+    effect(text, Int32(histogram.toint()) + 4 * bin_, bin_)
+
+
+def send(value: Any, to: cute.Pointer, barrier: cute.Pointer, block: Int32) -> None:
+    """Store into the shared memory of a block of this cluster, and count the bytes on that block's `barrier`."""
+    text = f"""{{
+        .reg .b32 to, barrier;
+        mapa.shared::cluster.u32 to, $0, $2; mapa.shared::cluster.u32 barrier, $1, $2;
+        st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{value.width} [to], $3, [barrier];
+    }}"""
+    effect(text, Int32(to.toint()), Int32(barrier.toint()), block, value)

@@ -1,0 +1,185 @@
+"""Reading a row of scores, and sorting them into bins.
+
+A window maps scores to bins so that a better score never gets a lower bin, and NaN and -inf get bin 0. Any such map
+gives the exact result; a good one leaves few scores in the bin of the k-th best. The first window is linear in the score
+and guessed from a sample. Later ones are linear in the merit (see `selection.merit`), which no two columns share.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from dsv4_cute.kernels.common.ptx import selection as ptx
+from dsv4_cute.kernels.portable.topk_geometry import BINS, CHUNK
+
+SLOTS = CHUNK // 32  # scores that a lane holds of a chunk
+FLAT_SCALE = 2.0**-130  # with a bias of 0.5, it keeps every finite score off bin 0
+
+
+class Row(NamedTuple):
+    """Columns [start, end) of one row. Chunks are counted from `origin`, the start rounded down to a cache line."""
+
+    address: Int64
+    start: Int32
+    end: Int32
+    origin: Int32
+
+
+class Window(NamedTuple):
+    """By score if `shift` is negative: clamp(score * scale + bias). Else by merit: 1 + ((merit - low) >> shift)."""
+
+    scale: Float32
+    bias: Float32
+    low: Int64
+    shift: Int32
+
+
+def read_window(words: cute.Tensor) -> Window:
+    low = cute.recast_tensor(words, Int64)[1]
+    return Window(ptx.float_of(words[0]), ptx.float_of(words[1]), low, words[4])
+
+
+def may_hide_picks(window: Window) -> Boolean:
+    """Whether bin 0 may hold scores that must be picked. Only a guessed window can start too high."""
+    return (window.shift < 0) & (window.scale != FLAT_SCALE)
+
+
+def column_at(row: Row, chunk: Any, lane: Any, slot: Any) -> Int32:
+    return row.origin + chunk * CHUNK + (slot >> 2) * 128 + lane * 4 + (slot & 3)
+
+
+def load_score(row: Row, column: Int32) -> Float32:
+    return ptx.load_global(Float32, row.address + Int64(column) * 4)
+
+
+@cute.jit
+def _load_quads(row: Row, first: Int32, offsets: Any, inside: Boolean, scores: cute.Tensor) -> None:
+    """Four runs of four scores, at `first` plus each offset. Unless all are `inside` the range, -inf fills in."""
+    address = row.address + Int64(first) * 4
+    if inside & ((row.address & 15) == 0):
+        for quad in cutlass.range_constexpr(4):
+            four = ptx.load_quad(address + Int64(offsets[quad]) * 4)
+            for i in cutlass.range_constexpr(4):
+                scores[4 * quad + i] = four[i]
+    else:
+        for slot in cutlass.range_constexpr(SLOTS):
+            offset = offsets[slot // 4] + slot % 4
+            scores[slot] = ptx.load_if_below(address + Int64(offset) * 4, first - row.start + offset, row.end - row.start)
+
+
+def load_chunk(row: Row, chunk: Int32, scores: cute.Tensor) -> None:
+    first = column_at(row, chunk, 0, 0)
+    inside = (first >= row.start) & (first + CHUNK <= row.end)
+    _load_quads(row, first + 4 * cute.arch.lane_idx(), (0, 128, 256, 384), inside, scores)
+
+
+def load_sample(row: Row, scores: cute.Tensor) -> None:
+    """A quad from the middle of each 128th of the range. Each lane gets one from every quarter."""
+    length, lane = row.end - row.start, cute.arch.lane_idx()
+    middles = [row.start + ptx.high_product(length, (2 * (32 * quarter + lane) + 1) << 24) for quarter in range(4)]
+    first = middles[0] & -4
+    _load_quads(row, first, [(middle & -4) - first for middle in middles], length >= 1024, scores)
+
+
+def _ordered(bits: Int32) -> Int32:
+    """Turns a float's bits into an integer of the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _key(score: Float32) -> Int32:
+    return _ordered(ptx.bits_of(score))
+
+
+def _choose(condition: Boolean, yes: Any, no: Any) -> Any:
+    return type(yes)(cutlass.select_(condition, yes, type(yes)(no)))
+
+
+@cute.jit
+def guess_window(row: Row, k: Int32, sample: cute.Tensor, words: cute.Tensor) -> None:
+    """One warp writes a window that starts below the k-th best score and ends above it, all but certainly.
+
+    It starts at the lowest of the 32 lanes' maxima. The longer the row is beside k, the more samples go into each
+    maximum, and the fewer scores are counted at all. For independent scores it starts too high once in 100,000 rows.
+    """
+    never = Float32(-math.inf)
+    spaced = [ptx.larger(sample[4 * quad], never) for quad in range(4)]
+    best_of_4 = functools.reduce(ptx.larger, spaced)
+    rest = [ptx.larger(ptx.larger(sample[4 * q + 1], sample[4 * q + 2]), sample[4 * q + 3]) for q in range(4)]
+    best_of_16 = functools.reduce(ptx.larger, rest, best_of_4)
+    worst_of_4 = -functools.reduce(ptx.larger, [_choose(score > never, -score, never) for score in spaced])
+
+    # Rows are often masked with -inf, so their length is judged from the sample too.
+    eligible = cute.arch.warp_redux_sync(sum(Int32(score > never) for score in spaced), "add")
+    length = Float32(row.end - row.start) * Float32(eligible) * (1 / 128)
+    short, long = length < 5.0 * Float32(k), length >= 14.0 * Float32(k)
+    lane_low = _choose(short, worst_of_4, _choose(long, best_of_16, best_of_4))
+    low_key = cute.arch.warp_redux_sync(_key(_choose(lane_low > never, lane_low, math.inf)), "min")
+
+    # The runner-up among the lanes stands for the top, so that one outlier does not stretch the window.
+    lane_key = _key(best_of_16)
+    best_key = cute.arch.warp_redux_sync(lane_key, "max")
+    top_key = cute.arch.warp_redux_sync(_choose(lane_key < best_key, lane_key, low_key), "max")
+    low, top = ptx.float_of(_ordered(low_key)), ptx.float_of(_ordered(top_key))
+
+    spread = top - low
+    low = _choose(short, low - spread, low)
+    scale = cute.arch.rcp_approx(top + spread - low)
+    bias = -low * scale
+    usable = (row.end - row.start > k) & (scale > 0.0) & (bias > never) & (bias < math.inf)
+    if cute.arch.lane_idx() == 0:
+        words[0] = ptx.bits_of(_choose(usable, scale, FLAT_SCALE))
+        words[1] = ptx.bits_of(_choose(usable, bias, 0.5))
+        words[4] = Int32(-1)
+
+
+def write_merit_window(lowest: Int64, highest: Int64, words: cute.Tensor) -> None:
+    """Spread the merits from `lowest` to `highest` over at most 512 bins. An empty range hides nothing."""
+    empty = lowest > highest
+    cute.recast_tensor(words, Int64)[1] = _choose(empty, Int64(1), lowest)
+    words[4] = _choose(empty, Int32(0), cutlass.max(ptx.highest_bit(highest - lowest) - 8, 0))
+
+
+@cute.jit
+def find_bins(row: Row, window: Window, chunk: Int32, scores: cute.Tensor, bins: cute.Tensor) -> None:
+    if window.shift < 0:
+        for slot in cutlass.range_constexpr(SLOTS):
+            bins[slot] = ptx.linear_bin(scores[slot], window.scale, window.bias, BINS - 1)
+    else:
+        for slot in cutlass.range_constexpr(SLOTS):
+            excess = ptx.merit(scores[slot], column_at(row, chunk, cute.arch.lane_idx(), slot)) - window.low
+            steps = cutlass.min(excess >> Int64(window.shift), Int64(BINS - 2))
+            bins[slot] = _choose(excess < 0, Int32(0), Int32(steps) + 1)
+
+
+def pack_bins(bins: cute.Tensor, pairs: cute.Tensor) -> None:
+    """Two bins to a word: slots i and i + 8."""
+    for i in range(SLOTS // 2):
+        pairs[i] = bins[i] + bins[i + SLOTS // 2] * 0x10000
+
+
+# A lane's marks for one chunk are one word. Slots i and i + 8 set bits i and i + 16 if they are above the cut's bin,
+# and the bits 8 higher if they are in it.
+WINNER_BITS = 0x00FF00FF
+
+
+def mark(pairs: cute.Tensor, cut_bin: Int32) -> Int32:
+    cut_pair = cut_bin * 0x10001
+    contender_pair = _choose(cut_bin > 0, cut_pair, -1)  # bin 0 has no contenders: it holds what cannot be picked
+    winners = contenders = Int32(0)
+    for i in range(SLOTS // 2):
+        winners |= ptx.compare_halves("gt", pairs[i], cut_pair) & (0x10001 << i)
+        contenders |= ptx.compare_halves("eq", pairs[i], contender_pair) & (0x10001 << i)
+    return winners | contenders << 8
+
+
+def place_of(chunk: Int32) -> Int32:
+    """Add a mark's bit number to this, and `column_of_place` gives its column."""
+    return chunk << 10 | cute.arch.lane_idx() << 5
+
+
+def column_of_place(row: Row, place: Int32) -> Int32:
+    return column_at(row, (place >> 10) & 0x3FFFFF, (place >> 5) & 31, (place & 7) | (place & 16) >> 1)
