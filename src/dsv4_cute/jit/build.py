@@ -75,6 +75,12 @@ def build_all(
     return Build(entries, built)
 
 
+def require_saved(entries: Iterable[Entry]) -> None:
+    """For callers whose whole purpose is to fill the cache."""
+    if any(map(cache.is_unsaved, entries)):
+        raise KernelError(f"the kernels were built, but could not be saved in {cache.user_store().root}")
+
+
 def export(entries: Iterable[Entry], folder: Path) -> None:
     """Add entries to the bundle in `folder`, making it if need be."""
     bundle = Store(Path(folder), is_bundle=True)

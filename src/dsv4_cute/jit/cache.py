@@ -48,9 +48,10 @@ def find(spec: KernelSpec, arch: str, cuda: int) -> Entry | str:
         return entry
     causes = []
     for store in *bundles(), user_store():
-        if store.is_bundle and not os.access(store.root, os.R_OK | os.X_OK):
-            causes.append(f"the bundle {store.root} is missing or unreadable")
-            _warn_once(store, "%s", causes[-1])
+        if fault := store.fault():
+            _warn_once(store, "ignoring the kernel %s: %s", "bundle" if store.is_bundle else "cache", fault)
+            causes.append(fault)
+            continue
         for folder in reversed(store.variants(key)):
             try:
                 entry = store.read(folder)

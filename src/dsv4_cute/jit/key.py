@@ -64,8 +64,8 @@ def _digest(value: Any) -> str:
 
 def _closure_digest(kernel: str, read: Callable[[str], _Source | None]) -> str:
     root = f"dsv4_cute.kernels.{kernel.rpartition('.')[0]}"
-    if read(root) is None:
-        raise ModuleNotFoundError(f"there is no module {root} for the kernel {kernel}")
+    if "." not in kernel or read(root) is None:
+        raise ModuleNotFoundError(f"this version of dsv4_cute has no kernel {kernel}")
     digests: dict[str, str] = {}
     pending = [root]
     while pending:

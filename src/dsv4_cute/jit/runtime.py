@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from dsv4_cute.jit import cache, loader
-from dsv4_cute.jit.spec import ARCHS, Gpu, KernelSpec
+from dsv4_cute.jit.spec import ARCHS, Gpu, KernelSpec, check_arch
 from dsv4_cute.jit.store import Entry
-from dsv4_cute.jit.toolchain import default_cuda
+from dsv4_cute.jit.toolchain import CUDA_FLAVOURS, default_cuda
 
 Launch = tuple[KernelSpec, tuple[Any, ...]]
 
@@ -52,6 +52,24 @@ def _real_gpu(device: torch.device) -> Gpu:
             f"dsv4_cute runs on {', '.join(ARCHS.values())}"
         )
     return Gpu(arch, properties.multi_processor_count)
+
+
+def resolve_target(arch: str | None, cuda: int | None) -> tuple[str, int]:
+    """Check an architecture and a CUDA flavour, taking the current GPU's and torch's for those left out."""
+    if cuda is None:
+        cuda = default_cuda()
+    if cuda not in CUDA_FLAVOURS:
+        raise ValueError(f"cuda must be 12 or 13, but is {cuda!r}")
+    if arch is None:
+        if not torch.cuda.is_available():
+            raise ValueError(f"there is no GPU here, so name the arch to build for: {', '.join(ARCHS.values())}")
+        arch = gpu_of(current_gpu()).arch
+    check_arch(arch)
+    return arch, cuda
+
+
+def current_gpu() -> torch.device:
+    return torch.empty(0, device="cuda").device
 
 
 def launch(spec: KernelSpec, device: torch.device, *arguments: Any) -> None:

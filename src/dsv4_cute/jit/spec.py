@@ -1,5 +1,6 @@
 """What to compile, and for which chip."""
 
+import ast
 import contextlib
 import os
 from collections.abc import Iterator
@@ -40,6 +41,21 @@ class KernelSpec(NamedTuple):
 
 def kernel_spec(name: str, /, **settings: Setting) -> KernelSpec:
     return KernelSpec(name, tuple(sorted(settings.items())))
+
+
+def parse_spec(text: str) -> KernelSpec:
+    """The reverse of `str(spec)`."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        call = ast.parse(text.strip(), mode="eval").body
+        if isinstance(call, ast.Call) and not call.args:
+            settings = {str(setting.arg): ast.literal_eval(setting.value) for setting in call.keywords}
+            return kernel_spec(ast.unparse(call.func), **settings)
+    raise ValueError(f"a kernel is written as folder.file.Class(setting=value, ...), but this is {text!r}")
+
+
+def check_arch(arch: str) -> None:
+    if arch not in ARCHS.values():
+        raise ValueError(f"arch must be one of {', '.join(ARCHS.values())}, but is {arch!r}")
 
 
 class Gpu(NamedTuple):

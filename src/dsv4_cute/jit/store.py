@@ -76,6 +76,14 @@ class Store:
             pass
         return None
 
+    def fault(self) -> str | None:
+        """What keeps the whole store from serving, if anything."""
+        if not self.is_bundle and not os.path.lexists(self.root):
+            return None  # the first miss makes it
+        if not (os.path.isdir(self.root) and os.access(self.root, os.R_OK | os.X_OK)):
+            return f"{self.root} is not a readable folder"
+        return self.distrust()
+
     def variants(self, key: str) -> list[Path]:
         return _children(self.root / key)
 
@@ -105,8 +113,11 @@ class Store:
         return entry
 
     def create(self) -> None:
-        # Entries are executable code, so a cache is private; a bundle is made to be read by others.
-        self.root.mkdir(mode=0o755 if self.is_bundle else 0o700, parents=True, exist_ok=True)
+        if not self.root.is_dir():
+            # Entries are executable code, so a cache is private; a bundle is made to be read by others.
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self.is_bundle:
+                self.root.chmod(0o755)
         if reason := self.distrust():
             raise PermissionError(reason)
 

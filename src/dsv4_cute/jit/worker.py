@@ -94,7 +94,7 @@ def _ask_a_worker(request: dict[str, object]) -> dict[str, str]:
         if reply := worker.ask(request):
             _idle.append(worker)
             return reply
-        if is_new or worker.process.returncode != 0:  # otherwise it had only left for want of work
+        if is_new:  # an old one may have left for want of work, or been killed while idle
             return {"error": f"the compiler's process ended with status {worker.process.returncode}"}
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import signal
 import sys
 import traceback
 import types
@@ -12,6 +13,7 @@ IDLE_S = 30  # the compiler holds hundreds of megabytes, so it leaves once misse
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches us too, and needs no traceback from each
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the compiler prints is not a reply
 

@@ -1,0 +1,90 @@
+import pytest
+
+from dsv4_cute.jit import kernel_spec, key
+from dsv4_cute.jit.spec import parse_spec
+
+SOURCES = {
+    "kernels/__init__.py": "",
+    "kernels/chip/__init__.py": "",
+    "kernels/chip/main.py": '''"""A docstring."""
+import os
+import dsv4_cute.kernels.plain
+from dsv4_cute.kernels import by_name
+from dsv4_cute.kernels.package.deep import VALUE
+from . import sibling
+from ..cousin import *
+
+def run(a, width):
+    """Its own,
+    on two lines."""
+    from dsv4_cute.kernels.late import LATE
+    # a comment
+    return f"""
+    # not a comment {a:>{width}}
+
+    """
+''',
+    "kernels/chip/sibling.py": "from dsv4_cute.kernels.chip import main\nimport dsv4_cute.kernels.indirect\n",
+    "kernels/package/__init__.py": "",
+    "kernels/package/deep.py": "",
+    **{f"kernels/{name}.py": "" for name in ("plain", "by_name", "cousin", "late", "indirect", "unused")},
+}
+SPEC = kernel_spec("chip.main.Main", flag=True, name="bf16", tile=(64, 8))
+
+
+@pytest.fixture
+def key_after(tmp_path, monkeypatch):
+    """The key of SPEC, as a new process would find it after the given files were changed."""
+
+    def forget():
+        key.sources_digest.cache_clear()
+        key._read_source_once.cache_clear()
+
+    def key_after(changes, spec=SPEC):
+        for name, text in (SOURCES | changes).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(text.encode())
+        forget()
+        return key.key_of(key.recipe_of(spec, "sm_90a"))
+
+    monkeypatch.setattr(key, "PACKAGE", tmp_path)
+    yield key_after
+    forget()
+
+
+def test_the_key_is_the_same_on_every_machine_and_python(key_after):
+    assert key_after({}) == "e01135241d33ca22977eb58f815dbc69"
+
+
+@pytest.mark.parametrize("file", SOURCES)
+def test_the_key_follows_every_kind_of_import(key_after, file):
+    assert (key_after({file: SOURCES[file] + "X = 1\n"}) == key_after({})) == (file == "kernels/unused.py")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [
+        ("A docstring.", "Another,\nlonger one.", True),
+        ("on two lines", "reworded", True),
+        ("    # a comment\n", "\n\n# two\n    # comments\n", True),
+        ("\n", "\r\n", True),
+        ("# not a comment", "# part of a string", False),
+        ('\n\n    """', '\n    """', False),
+        ('"""A docstring."""', '"""A docstring."""; X = 1', False),
+    ],
+)
+def test_only_edits_to_code_change_the_key(key_after, old, new, same):
+    file = "kernels/chip/main.py"
+    assert old in SOURCES[file]
+    assert (key_after({file: SOURCES[file].replace(old, new)}) == key_after({})) == same
+
+
+def test_equal_specs_share_a_key(key_after):
+    assert key_after({}, kernel_spec("chip.main.Main", tile=(64, 8), name="bf16", flag=1)) == key_after({})
+
+
+def test_a_printed_spec_parses_back():
+    assert parse_spec(str(SPEC)) == SPEC
+    for text in "", "a.B", "a.B(1)", "a.B(x=y)", "a.B(":
+        with pytest.raises(ValueError, match=r"folder\.file\.Class"):
+            parse_spec(text)
