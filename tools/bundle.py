@@ -14,7 +14,7 @@ from pathlib import Path
 from dsv4_cute.jit import Gpu, KernelSpec
 from dsv4_cute.jit.build import build_all
 from tools.dry_run import H100, DryRun
-from tools.gpu_host import BUNDLE, ROOT, benchmark_modules
+from tools.gpu_host import BUNDLE, ROOT
 
 MAX_BYTES = 60 << 20
 # The run-time needs that a PyTorch image lacks, then the benchmarks' peers. These versions work together on torch 2.11.
@@ -56,9 +56,7 @@ def main() -> None:
 
     os.chdir(ROOT)
     run = DryRun(Gpu(options.arch, options.sms))
-    run.tests([])
-    for module in benchmark_modules():
-        run.script(["-m", module])
+    run.everything()
     if run.problems:
         raise SystemExit("The dry run failed:\n  " + "\n  ".join(run.problems))
 

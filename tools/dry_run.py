@@ -18,6 +18,7 @@ import pytest
 from dsv4_cute.jit import Gpu, KernelSpec
 from dsv4_cute.jit.runtime import recording
 from tools.fake_gpu import fake_gpu
+from tools.gpu_host import benchmark_modules
 from tools.lenient import compile_leniently, lenient_checks
 from tools.signature import launch_mismatches
 
@@ -56,6 +57,12 @@ class DryRun:
             if not isinstance(error, SystemExit) or error.code:
                 traceback.print_exc()
                 self.problems.append(f"{' '.join(command)} ended early: {error!r}")
+
+    def everything(self) -> None:
+        """All GPU tests and all benchmarks. The working directory must be the repository's root."""
+        self.tests([])
+        for module in benchmark_modules():
+            self.script(["-m", module])
 
     @contextlib.contextmanager
     def _faking(self) -> Iterator[None]:

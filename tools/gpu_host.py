@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "build" / "gpu"
-_NOT_BENCHMARKS = ("__init__", "harness", "plot")
+_NOT_BENCHMARKS = ("plot",)
 
 
 def benchmark_modules() -> list[str]:

@@ -1,0 +1,32 @@
+"""A kernel with faults on demand, to show that the checks of machine code can fail."""
+
+import cutlass
+import cutlass.cute as cute
+
+from dsv4_cute.kernels.common.arguments import size, tensor
+
+
+class Faulty:
+    def __init__(self, shared_kib=99, launch_kib=0, local_array=False):
+        self.shared_kib, self.launch_kib, self.local_array = shared_kib, launch_kib, local_array
+
+    def arguments(self):
+        return [tensor(cutlass.Int32, size())]
+
+    @cute.jit
+    def __call__(self, x, stream):
+        self.kernel(x).launch(grid=(1, 1, 1), block=(32, 1, 1), smem=self.launch_kib * 1024 or None, stream=stream)
+
+    @cute.kernel
+    def kernel(self, x):
+        thread, _, _ = cute.arch.thread_idx()
+        shared = cutlass.memory.SmemAllocator().allocate_tensor(cutlass.Int32, cute.make_layout(self.shared_kib * 256))
+        shared[thread] = x[thread]
+        cute.arch.sync_threads()
+        value = shared[x[0]]
+        if cutlass.const_expr(self.local_array):
+            too_many_registers = cute.make_rmem_tensor(1024, cutlass.Int32)
+            for i in range(x[1]):
+                too_many_registers[i] = x[i] * i
+            value = too_many_registers[value]
+        x[thread] = value
