@@ -32,6 +32,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _graphs_need_the_caching_allocator(monkeypatch):
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: pytest.skip("graphs need the caching allocator"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,7 +1,7 @@
 """Run tests or benchmarks from the bundle of `make bundle`, on a GPU host with no network and no compiler.
 
 python3 tools/gpu_host.py test [pytest arguments]       the GPU tests
-python3 tools/gpu_host.py memcheck [pytest arguments]   the same under compute-sanitizer
+python3 tools/gpu_host.py memcheck [pytest arguments]   the same under compute-sanitizer; also racecheck, initcheck
 python3 tools/gpu_host.py bench [NAME [arguments]]      benchmarks/NAME.py, or all of them
 python3 tools/gpu_host.py python [arguments]            anything else
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "build" / "gpu"
+SANITIZERS = ("memcheck", "racecheck", "initcheck")
 _NOT_BENCHMARKS = ("plot",)
 
 
@@ -28,8 +29,10 @@ def commands_for(task: str, arguments: list[str]) -> list[list[str]]:
     pytest = [sys.executable, "-m", "pytest", "-m", "gpu", *arguments]
     if task == "test":
         return [pytest]
-    if task == "memcheck":
-        return [["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", *pytest]]
+    if task in SANITIZERS:
+        # Watching only our kernels saves most of the time, but initcheck must see torch's writes too.
+        only_ours = [] if task == "initcheck" else ["--kernel-name", "kns=kernel_cutlass"]
+        return [["compute-sanitizer", "--tool", task, "--error-exitcode", "1", *only_ours, *pytest]]
     if task == "bench":
         modules = [f"benchmarks.{arguments[0]}"] if arguments else benchmark_modules()
         return [[sys.executable, "-m", module, *arguments[1:]] for module in modules]
@@ -52,6 +55,8 @@ def main(task: str = "", *arguments: str) -> int:
             "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT), site]),
             "PYTHONUNBUFFERED": "1",
         }
+        if task in SANITIZERS:  # or an access beyond a tensor would land in torch's pool, and look sound
+            environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         failures = [command for command in commands if subprocess.run(command, cwd=ROOT, env=environment).returncode]
     return 1 if failures else 0
 
