@@ -5,7 +5,7 @@ import torch
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.tensors import FP8_GROUP
 
-SLAB_WEIGHTS = 2**24
+SLAB_WEIGHTS = 2**21
 
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _EXPONENT_TYPES = (torch.float8_e8m0fnu, torch.uint8)

@@ -39,7 +39,9 @@ def _quantize(
     codes: torch.Tensor | None,
     steps: torch.Tensor | None,
 ) -> None:
-    for rows in row_slabs(w.shape):  # so that neither the reference nor the copy of a strided view needs much memory
+    # The reference, and the copy of a strided view, need scratch memory: they go a slab at a time.
+    at_once = w.device.type != "cpu" and is_dense(w) and len(w) > 0
+    for rows in [slice(None)] if at_once else row_slabs(w.shape):
         results = [None if whole is None else whole[rows] for whole in (values, row_scales, codes, steps)]
         if w.device.type == "cpu":
             made = reference.quantize_fp8_weight(w[rows], codes is not None)
