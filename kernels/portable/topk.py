@@ -54,6 +54,7 @@ class Shared(NamedTuple):
 class Share(NamedTuple):
     """A warp's chunks: `first`, `first + step`, ... below `end`. It has room for the bins of the first `kept`."""
 
+    warp: Int32
     first: Int32
     step: Int32
     end: Int32
@@ -69,7 +70,9 @@ class Output(NamedTuple):
 
 
 def _carve_shared_memory() -> Shared:
-    base = cute.arch.get_dyn_smem(Int32, alignment=128)
+    # Through a shuffle, or ptxas derives the address from a slow special register again at every use.
+    address = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=128).toint()))
+    base = cute.make_ptr(Int32, address, cutlass.AddressSpace.smem, assumed_align=128)
     *offsets, end = itertools.accumulate(SHARED_WORDS.values(), initial=0)
     parts = {
         name: cute.make_tensor(base + offset, cute.make_layout(words))
@@ -178,7 +181,7 @@ class TopK:
             blocks = cutlass.min(((chunks - 1) >> share_log2) + 1, cluster)
         if rank < blocks:  # the others are sent nothing, and may leave
             warp = cute.arch.make_warp_uniform(thread >> 5)
-            share = Share(warp * blocks + rank, (cute.arch.block_dim()[0] >> 5) * blocks, chunks, kept_chunks)
+            share = Share(warp, warp * blocks + rank, (cute.arch.block_dim()[0] >> 5) * blocks, chunks, kept_chunks)
             team = Team(rank, blocks, shared.mailboxes.iterator, barriers)
             cute.arch.griddepcontrol_wait()
             select(row, share, team, shared, Output(out[row_number, None], given_start, pages))
@@ -187,37 +190,51 @@ class TopK:
 @cute.jit
 def select(row: Row, share: Share, team: Team, shared: Shared, output: Output) -> None:
     k = Int32(output.slots.shape[0])
-    leads = cute.arch.thread_idx()[0] < 32
     scores, sample = cute.make_rmem_tensor(SLOTS, Float32), cute.make_rmem_tensor(SLOTS, Float32)
-    if leads:
+    if share.warp == 0:
         binning.load_sample(row, sample)
     if share.first < share.end:
         binning.load_chunk(row, share.first, scores)
-    if leads:
+    if share.warp == 0:
         binning.guess_window(row, k, sample, shared.window)
+    cute.arch.sync_threads()  # the window is written, and the histogram is clear
+    guess = binning.read_score_window(shared.window)
+    cut = count_and_cut(row, share, team, guess, Int32(0), k, scores, shared)
 
-    # Each attempt after the first narrows the cut's range of merits 256-fold or more, so there are at most nine.
-    attempt, settled = Int32(0), cutlass.Boolean(False)
-    while not settled:
-        cute.arch.sync_threads()  # the window is written, and the histogram is clear
-        window = binning.read_window(shared.window)
-        count_bins(row, share, window, scores, shared)
-        cute.arch.sync_threads()
-        if leads:
-            cutting.find_cut(team, attempt, k, shared.histogram, shared.cut)
-        cute.arch.sync_threads()
-        cut = cutting.read_cut(shared.cut)
-        if (cut.contenders > MAX_CONTENDERS) | ((cut.bin == 0) & binning.may_hide_picks(window)):
+    if (cut.contenders <= MAX_CONTENDERS) & ((cut.bin > 0) | (guess.scale == binning.FLAT_SCALE)):
+        write_picks(row, team, cut, collect_picks(row, share, guess, cut, shared), shared, output)
+    else:
+        zoom_into_cut(row, share, team, guess, cut, Int32(0), shared)
+        select_by_merit(row, share, team, shared, output)
+
+
+@cute.jit
+def select_by_merit(row: Row, share: Share, team: Team, shared: Shared, output: Output) -> None:
+    """For crowds and ties. Each attempt narrows the cut's range of merits 256-fold or more, so seven are enough."""
+    k, scores = Int32(output.slots.shape[0]), cute.make_rmem_tensor(SLOTS, Float32)
+    attempt, contenders = Int32(1), Int32(MAX_CONTENDERS + 1)
+    while contenders > MAX_CONTENDERS:
+        if share.first < share.end:
+            binning.load_chunk(row, share.first, scores)
+        window = binning.read_merit_window(shared.window)
+        cut = count_and_cut(row, share, team, window, attempt, k, scores, shared)
+        if cut.contenders > MAX_CONTENDERS:
             zoom_into_cut(row, share, team, window, cut, attempt, shared)
-            if share.first < share.end:
-                binning.load_chunk(row, share.first, scores)
-            attempt += 1
-        else:
-            settled = cutlass.Boolean(True)
+        attempt, contenders = attempt + 1, cut.contenders
+    last_window, last_cut = binning.read_merit_window(shared.window), cutting.read_cut(shared.cut)
+    write_picks(row, team, last_cut, collect_picks(row, share, last_window, last_cut, shared), shared, output)
 
-    final_cut = cutting.read_cut(shared.cut)
-    counts = collect_picks(row, share, binning.read_window(shared.window), final_cut, shared)
-    write_picks(row, team, final_cut, counts, shared, output)
+
+@cute.jit
+def count_and_cut(
+    row: Row, share: Share, team: Team, window: Window, attempt: Int32, k: Int32, scores: cute.Tensor, shared: Shared
+) -> Cut:
+    count_bins(row, share, window, scores, shared)
+    cute.arch.sync_threads()
+    if share.warp == 0:
+        cutting.find_cut(team, attempt, k, shared.histogram, shared.cut)
+    cute.arch.sync_threads()
+    return cutting.read_cut(shared.cut)
 
 
 @cute.jit
@@ -239,7 +256,7 @@ def count_bins(row: Row, share: Share, window: Window, scores: cute.Tensor, shar
         if chunk < share.end:
             binning.load_chunk(row, chunk, scores)  # in flight while this chunk is counted
         for slot in cutlass.range_constexpr(SLOTS):
-            ptx.count_unless_zero(shared.histogram.iterator, bins[slot])
+            ptx.count(shared.histogram.iterator + bins[slot])
         if turn < share.kept:
             binning.pack_bins(bins, pairs)
             for half in cutlass.range_constexpr(2):
@@ -250,7 +267,7 @@ def count_bins(row: Row, share: Share, window: Window, scores: cute.Tensor, shar
 @cute.jit
 def zoom_into_cut(row: Row, share: Share, team: Team, window: Window, cut: Cut, attempt: Int32, shared: Shared) -> None:
     """Write a window that spans just the merits in the cut's bin, and clear the histogram for it."""
-    thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
+    lane = cute.arch.lane_idx()
     scores, bins = cute.make_rmem_tensor(SLOTS, Float32), cute.make_rmem_tensor(SLOTS, Int32)
     lowest, highest = Int64(2**63 - 1), Int64(0)
     chunk = share.first
@@ -265,15 +282,16 @@ def zoom_into_cut(row: Row, share: Share, team: Team, window: Window, cut: Cut, 
     lowest, highest = cutting.warp_extremes(lowest, highest)
     extremes = cute.recast_tensor(shared.warp_results, Int64)
     if lane == 0:
-        extremes[thread >> 5], extremes[32 + (thread >> 5)] = lowest, highest
+        extremes[share.warp], extremes[32 + share.warp] = lowest, highest
     clear_histogram(shared)
     cute.arch.sync_threads()
-    if thread < 32:
+    if share.warp == 0:
         warp = cutlass.min(lane, (cute.arch.block_dim()[0] >> 5) - 1)
         lowest, highest = cutting.warp_extremes(extremes[warp], extremes[32 + warp])
         lowest, highest = cutting.team_extremes(team, attempt, lowest, highest)
         if lane == 0:
             binning.write_merit_window(lowest, highest, shared.window)
+    cute.arch.sync_threads()
 
 
 @cute.jit
@@ -310,10 +328,10 @@ def collect_picks(row: Row, share: Share, window: Window, cut: Cut, shared: Shar
 
     running = ptx.warp_prefix_sum(counts)
     if lane == 31:
-        shared.warp_results[thread >> 5] = running
+        shared.warp_results[share.warp] = running
     cute.arch.sync_threads()
     warp_counts = shared.warp_results[lane]
-    earlier = running - counts + cute.arch.warp_redux_sync(warp_counts * Int32(lane < thread >> 5), "add")
+    earlier = running - counts + cute.arch.warp_redux_sync(warp_counts * Int32(lane < share.warp), "add")
     block_counts = cute.arch.warp_redux_sync(warp_counts * Int32(lane < cute.arch.block_dim()[0] >> 5), "add")
 
     next_winner, next_contender = earlier & 0xFFFF, MAX_K + (earlier >> 16)

@@ -29,23 +29,29 @@ class Row(NamedTuple):
     origin: Int32
 
 
-class Window(NamedTuple):
-    """By score if `shift` is negative: clamp(score * scale + bias). Else by merit: 1 + ((merit - low) >> shift)."""
+class ScoreWindow(NamedTuple):
+    """The bin is clamp(score * scale + bias, 0, 1) times the last bin. It may start too high, and hide picks in bin 0."""
 
     scale: Float32
     bias: Float32
+
+
+class MeritWindow(NamedTuple):
+    """The bin is 1 + ((merit - low) >> shift), or 0 below `low`. Nothing below `low` is to be picked."""
+
     low: Int64
     shift: Int32
 
 
-def read_window(words: cute.Tensor) -> Window:
-    low = cute.recast_tensor(words, Int64)[1]
-    return Window(ptx.float_of(words[0]), ptx.float_of(words[1]), low, words[4])
+Window = ScoreWindow | MeritWindow
 
 
-def may_hide_picks(window: Window) -> Boolean:
-    """Whether bin 0 may hold scores that must be picked. Only a guessed window can start too high."""
-    return (window.shift < 0) & (window.scale != FLAT_SCALE)
+def read_score_window(words: cute.Tensor) -> ScoreWindow:
+    return ScoreWindow(ptx.float_of(words[0]), ptx.float_of(words[1]))
+
+
+def read_merit_window(words: cute.Tensor) -> MeritWindow:
+    return MeritWindow(cute.recast_tensor(words, Int64)[1], words[4])
 
 
 def column_at(row: Row, chunk: Any, lane: Any, slot: Any) -> Int32:
@@ -68,7 +74,9 @@ def _load_quads(row: Row, first: Int32, offsets: Any, inside: Boolean, scores: c
     else:
         for slot in cutlass.range_constexpr(SLOTS):
             offset = offsets[slot // 4] + slot % 4
-            scores[slot] = ptx.load_if_below(address + Int64(offset) * 4, first - row.start + offset, row.end - row.start)
+            scores[slot] = ptx.load_if_below(
+                address + Int64(offset) * 4, first - row.start + offset, row.end - row.start
+            )
 
 
 def load_chunk(row: Row, chunk: Int32, scores: cute.Tensor) -> None:
@@ -133,7 +141,6 @@ def guess_window(row: Row, k: Int32, sample: cute.Tensor, words: cute.Tensor) ->
     if cute.arch.lane_idx() == 0:
         words[0] = ptx.bits_of(_choose(usable, scale, FLAT_SCALE))
         words[1] = ptx.bits_of(_choose(usable, bias, 0.5))
-        words[4] = Int32(-1)
 
 
 def write_merit_window(lowest: Int64, highest: Int64, words: cute.Tensor) -> None:
@@ -143,13 +150,11 @@ def write_merit_window(lowest: Int64, highest: Int64, words: cute.Tensor) -> Non
     words[4] = _choose(empty, Int32(0), cutlass.max(ptx.highest_bit(highest - lowest) - 8, 0))
 
 
-@cute.jit
 def find_bins(row: Row, window: Window, chunk: Int32, scores: cute.Tensor, bins: cute.Tensor) -> None:
-    if window.shift < 0:
-        for slot in cutlass.range_constexpr(SLOTS):
+    for slot in range(SLOTS):
+        if isinstance(window, ScoreWindow):
             bins[slot] = ptx.linear_bin(scores[slot], window.scale, window.bias, BINS - 1)
-    else:
-        for slot in cutlass.range_constexpr(SLOTS):
+        else:
             excess = ptx.merit(scores[slot], column_at(row, chunk, cute.arch.lane_idx(), slot)) - window.low
             steps = cutlass.min(excess >> Int64(window.shift), Int64(BINS - 2))
             bins[slot] = _choose(excess < 0, Int32(0), Int32(steps) + 1)

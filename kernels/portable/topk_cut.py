@@ -88,7 +88,8 @@ def find_cut(team: Team, attempt: Int32, k: Int32, histogram: cute.Tensor, words
     found, more, within, more_earlier, earlier_within = _descend(
         team, BIN_COUNTS, attempt, histogram[highest - lane], k - above
     )
-    cut = Cut(highest - found, above + more, within, earlier + more_earlier, earlier_within)
+    contenders = within * Int32(found < highest)  # bin 0 has none
+    cut = Cut(highest - found, above + more, contenders, earlier + more_earlier, earlier_within)
     if lane == 0:
         for i in cutlass.range_constexpr(len(cut)):
             words[i] = cut[i]

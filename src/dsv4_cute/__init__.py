@@ -8,6 +8,7 @@ from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
 from dsv4_cute.ops import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
 from dsv4_cute.ops.fp8_gemv import fp8_gemv, quantize_fp8_weight
 from dsv4_cute.ops.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from dsv4_cute.ops.topk import topk_indices
 
 __all__: list[str] = [
     "Fp8Tensor",
@@ -19,4 +20,5 @@ __all__: list[str] = [
     "quantize_fp8_weight",
     "quantize_mxfp4",
     "quantize_nvfp4",
+    "topk_indices",
 ]

@@ -88,10 +88,9 @@ def load_if_below(address: Int64, position: Int32, count: Int32) -> Float32:
     return effect(text, address, position, count, results=[Float32])
 
 
-def count_unless_zero(histogram: cute.Pointer, bin_: Int32) -> None:
-    """Add one to a counter in shared memory, except to counter 0."""
-    text = "{.reg .pred counted; setp.ne.s32 counted, $1, 0; @counted red.shared.add.u32 [$0], 1;}"
-    effect(text, Int32(histogram.toint()) + 4 * bin_, bin_)
+def count(counter: cute.Pointer) -> None:
+    """Add one to a counter in shared memory. The hardware merges the lanes that name the same counter."""
+    effect("red.shared.add.u32 [$0], 1;", Int32(counter.toint()))
 
 
 def send(value: Any, to: cute.Pointer, barrier: cute.Pointer, block: Int32) -> None:
