@@ -7,7 +7,9 @@ from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
 from dsv4_cute.ops import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
 from dsv4_cute.ops.fp8_gemv import fp8_gemv, quantize_fp8_weight
+from dsv4_cute.ops.indexer import indexer_scores, indexer_topk
 from dsv4_cute.ops.mhc import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
+from dsv4_cute.ops.paged_indexer import paged_indexer_topk, store_indexer_keys
 from dsv4_cute.ops.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from dsv4_cute.ops.swizzle import swizzle_scales, unswizzle_scales
 from dsv4_cute.ops.topk import topk_indices
@@ -18,13 +20,17 @@ __all__: list[str] = [
     "Mxfp4Tensor",
     "Nvfp4Tensor",
     "fp8_gemv",
+    "indexer_scores",
+    "indexer_topk",
     "mhc_post",
     "mhc_pre",
     "mhc_rmsnorm_quantize_nvfp4",
+    "paged_indexer_topk",
     "quantize_fp8",
     "quantize_fp8_weight",
     "quantize_mxfp4",
     "quantize_nvfp4",
+    "store_indexer_keys",
     "swizzle_scales",
     "topk_indices",
     "unswizzle_scales",
