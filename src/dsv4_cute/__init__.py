@@ -4,9 +4,12 @@ The names in `__all__`, `dsv4_cute.compat` and `dsv4_cute.integrations` are publ
 """
 
 from dsv4_cute.formats.fp8_weight import Fp8Weight
+from dsv4_cute.formats.packed import PackedWeights, pack_weights
+from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
 from dsv4_cute.ops import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
 from dsv4_cute.ops.fp8_gemv import fp8_gemv, quantize_fp8_weight
+from dsv4_cute.ops.grouped_gemm import run_grouped_gemm
 from dsv4_cute.ops.indexer import indexer_scores, indexer_topk
 from dsv4_cute.ops.mhc import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
 from dsv4_cute.ops.paged_indexer import paged_indexer_topk, store_indexer_keys
@@ -19,17 +22,21 @@ __all__: list[str] = [
     "Fp8Weight",
     "Mxfp4Tensor",
     "Nvfp4Tensor",
+    "PackedWeights",
+    "SwiGLU",
     "fp8_gemv",
     "indexer_scores",
     "indexer_topk",
     "mhc_post",
     "mhc_pre",
     "mhc_rmsnorm_quantize_nvfp4",
+    "pack_weights",
     "paged_indexer_topk",
     "quantize_fp8",
     "quantize_fp8_weight",
     "quantize_mxfp4",
     "quantize_nvfp4",
+    "run_grouped_gemm",
     "store_indexer_keys",
     "swizzle_scales",
     "topk_indices",

@@ -1,0 +1,230 @@
+"""The grouped GEMM, but for its main loop: out^T = W x^T, with weights decoded in registers and tokens on the N side.
+
+Persistent blocks of one producer warp and `groups` consumer warpgroups. A subclass supplies `multiply`.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Float32, Int32, Int64, Uint8
+from cutlass.cute.nvgpu import cpasync
+
+from dsv4_cute.kernels.common.arguments import size, tensor
+from dsv4_cute.kernels.common.gemm.epilogue import Epilogue, Output
+from dsv4_cute.kernels.common.gemm.layout import CODE_BYTES
+from dsv4_cute.kernels.common.gemm.producer import Producer, panel_layout
+from dsv4_cute.kernels.common.gemm.ring import Ring
+from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up, survey_rows
+from dsv4_cute.kernels.common.gemm.tiling import Tiling
+from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_e4m3
+from dsv4_cute.kernels.common.ptx.shared_memory import fence_before_async_copy, load_shared, store_global
+
+# Consumer warpgroups to the registers of a producer thread and of a consumer thread.
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+_ZEROING_THREADS = 96
+
+
+class GroupedGemmBase:
+    def __init__(self, **settings: Any) -> None:
+        self.tiling = Tiling(**settings)
+        self.ring = Ring(self.tiling)
+        self.producer = Producer(self.tiling)
+        self.epilogue = Epilogue(self.tiling)
+
+    def arguments(self) -> tuple[Any, ...]:
+        t = self.tiling
+        rows, experts = size(), size()
+        return (
+            tensor(Uint8, rows, size(16)) if t.fp8 else tensor(BFloat16, rows, size(8)),
+            tensor(Float32, size(), size(), align=4),  # FP8 rows' scales, or a factor for each bf16 row
+            tensor(Uint8, experts, size(), size(), t.unit_bytes),
+            tensor(Float32, experts, size()),
+            tensor(Int32, size(), align=4),
+            tensor(Uint8 if t.quantize_out else BFloat16, rows, size(8)),
+            tensor(Float32, size(), size(), align=4),
+            *(Int32(0) for _ in range(6)),
+            *(Float32(0) for _ in range(3)),
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Tensor,
+        row_scales: cute.Tensor,
+        weights: cute.Tensor,
+        factors: cute.Tensor,
+        ends: cute.Tensor,
+        out: cute.Tensor,
+        out_scales: cute.Tensor,
+        blocks: Int32,
+        words_each_end: Int32,
+        has_row_factors: Int32,
+        zero_tail: Int32,
+        fp16: Int32,
+        has_swiglu: Int32,
+        limit: Float32,
+        alpha: Float32,
+        up_offset: Float32,
+        stream: Any,
+    ) -> None:
+        t = self.tiling
+        box = panel_layout(x.element_type, t.box_rows)
+        atom, x_boxes = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), x, box, box.outer.shape)
+        offsets = Offsets(ends, words_each_end, weights.shape[0], x.shape[0])
+        output = Output(out, out_scales, row_scales, has_row_factors, fp16, has_swiglu, limit, alpha, up_offset)
+        self.kernel(atom, x_boxes, row_scales, weights, factors, offsets, output, zero_tail).launch(
+            grid=(blocks, 1, 1),
+            block=(128 * t.groups + 128, 1, 1),
+            cluster=(t.cluster, 1, 1) if t.cluster > 1 else None,
+            smem=t.shared_bytes,
+            stream=stream,
+            min_blocks_per_mp=1,
+            use_pdl=True,
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        atom: cute.CopyAtom,
+        x: cute.Tensor,
+        row_scales: cute.Tensor,
+        weights: cute.Tensor,
+        factors: cute.Tensor,
+        offsets: Offsets,
+        out: Output,
+        zero_tail: Int32,
+    ) -> None:
+        t = self.tiling
+        thread = cute.arch.thread_idx()[0]
+        warp = cute.arch.make_warp_uniform(thread >> 5)
+        if thread < t.stages:
+            cute.arch.mbarrier_init(self.ring.full(thread), 33 if t.fp8 else 1)
+            cute.arch.mbarrier_init(self.ring.empty(thread), 4 * t.groups)
+            if thread < 2:
+                cute.arch.mbarrier_init(self.ring.maxima_full(thread), 1)
+        if warp == 4 * t.groups:
+            cpasync.prefetch_descriptor(atom)
+        cute.arch.mbarrier_init_fence()
+        if cutlass.const_expr(t.cluster > 1):
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
+        else:
+            cute.arch.sync_threads()
+        # In this order, the next kernel may read what the previous one wrote before its own wait.
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+
+        if warp >= 4 * t.groups:
+            cute.arch.setmaxregister_decrease(_REGISTERS[t.groups][0])
+            if warp == 4 * t.groups:
+                self.producer.run(atom, x, row_scales, weights, factors, offsets)
+            elif zero_tail != 0:
+                self.zero_rows_past_the_end(offsets, out.values, thread - 128 * t.groups - 32)
+        else:
+            cute.arch.setmaxregister_increase(_REGISTERS[t.groups][1])
+            self.consume(out, weights.shape[2], warp >> 2)
+
+    @cute.jit
+    def zero_rows_past_the_end(self, offsets: Offsets, out: cute.Tensor, thread: Int32) -> None:
+        row_bytes = out.shape[1] * out.element_type.width // 8
+        at = Int64(survey_rows(offsets)[3]) * row_bytes + (cute.arch.block_idx()[0] * _ZEROING_THREADS + thread) * 16
+        while at < Int64(offsets.rows) * row_bytes:
+            store_global(out.iterator.toint() + at, [0] * 4)
+            at += cute.arch.grid_dim()[0] * _ZEROING_THREADS * 16
+
+    @cute.jit
+    def consume(self, out: Output, steps: Int32, group: Int32) -> None:
+        t = self.tiling
+        split = group - divide(group, t.splits) * t.splits
+        slab = divide(group, t.splits) * t.slabs_per_group
+        # Where K is no multiple of the splits, the later splits sit out the last stage.
+        stages, my_stages = divide_up(steps, t.splits), divide_up(steps - split, t.splits)
+        sums = cute.make_rmem_tensor((t.width // 2, t.slabs_per_group), Float32)
+
+        turn, serial = Int32(0), Int32(0)
+        rows, slabs = self.next_tile(turn)
+        while rows > 0:
+            sums.fill(0.0)
+            busy_stages = my_stages if slab < slabs else Int32(0)
+            if busy_stages > 0:
+                self.multiply_at_width(t.widths, rows, sums, turn, busy_stages, slab, split)
+            for idle in cutlass.range(turn + busy_stages, turn + stages, unroll=1):
+                idle_stage, idle_phase = self.ring.place(idle)
+                self.ring.wait_full(idle_stage, idle_phase)
+                self.ring.release(idle_stage)
+
+            # This stage is full only after every warp has left its previous use, so its bytes are free to borrow.
+            stage, phase = self.ring.place(turn + stages)
+            self.ring.wait_full(stage, phase)
+            self.epilogue.run(sums, out, stage, slab, split, serial)
+            fence_before_async_copy()
+            self.ring.release(stage)
+            turn, serial = turn + stages + 1, serial + 1
+            rows, slabs = self.next_tile(turn)
+
+    def next_tile(self, turn: Int32) -> tuple[Int32, Int32]:
+        stage, phase = self.ring.place(turn)
+        self.ring.wait_full(stage, phase)
+        tile = self.ring.read_header(stage)
+        return cute.arch.make_warp_uniform(tile.rows), cute.arch.make_warp_uniform(tile.slabs)
+
+    @cute.jit
+    def multiply_at_width(
+        self,
+        widths: cutlass.Constexpr,
+        rows: Int32,
+        sums: cute.Tensor,
+        turn: Int32,
+        stages: Int32,
+        slab: Int32,
+        split: Int32,
+    ) -> None:
+        """Run the narrowest main loop that holds `rows`."""
+        middle = len(widths) // 2
+        if cutlass.const_expr(middle == 0):
+            self.multiply(widths[0], sums, turn, stages, slab, split)
+            cute.arch.sync_warp()  # gives the loop an exit of its own: else the unused sums are zeroed inside it
+        elif rows <= widths[middle - 1]:
+            self.multiply_at_width(widths[:middle], rows, sums, turn, stages, slab, split)
+        else:
+            self.multiply_at_width(widths[middle:], rows, sums, turn, stages, slab, split)
+
+    def multiply(self, width: int, sums: cute.Tensor, turn: Int32, stages: Int32, slab: Int32, split: Int32) -> None:
+        """Add `stages` stages from `turn` on to the first `width` tokens of `sums`, and release each."""
+        raise NotImplementedError
+
+    # What both main loops read from a stage.
+
+    def panels(self, stage: Int32, split: Int32) -> Int32:
+        return self.ring.data(stage) + split * (self.tiling.panels_per_step * self.tiling.panel_bytes)
+
+    def load_unit(self, stage: Int32, slab: Int32, split: Int32) -> tuple[list[Any], list[Any]]:
+        """This thread's 8 words of codes, and the levels of its two rows."""
+        t = self.tiling
+        thread = cute.arch.thread_idx()[0] & 127
+        unit = self.ring.data(stage) + t.units_at + (slab * t.splits + split) * t.unit_bytes
+        level_words = (t.unit_bytes - CODE_BYTES) // 128
+        levels = load_shared(unit + CODE_BYTES + (thread >> 2) * (4 * level_words), level_words)
+        return load_shared(unit + thread * 16, 4) + load_shared(unit + thread * 16 + CODE_BYTES // 2, 4), levels
+
+    def decode(self, codes: list[Any], levels: list[Any], first: int, count: int) -> list[Any]:
+        """The A registers of `count` of a unit's MMAs, from `first` on. Four MMAs span a panel."""
+        registers = []
+        for i in range(first, first + count):
+            if self.tiling.fp8:
+                gate, up = (decode_to_e4m3(codes[2 * i + row], levels[i // 2], i % 2 * 2 + row) for row in (0, 1))
+                registers += [gate[0], up[0], gate[1], up[1]]
+            else:
+                block = i * len(levels) // 4
+                registers += decode_to_bf16(codes[i], bf16_scale_pair(levels[block // 2], odd=block % 2 == 1))
+        return registers
+
+    def add_scaled(self, sums: cute.Tensor, step_sums: Any, width: int, stage: Int32, split: Int32) -> None:
+        """With FP8: add one step's sums, each times its token's scale."""
+        t = self.tiling
+        at = self.ring.data(stage) + t.row_scales_at + split * t.row_scale_bytes + (cute.arch.lane_idx() & 3) * 16
+        for first in range(0, width // 2, 8):
+            scales = load_shared(at + first * 8, 4, Float32)
+            for i in range(first, min(first + 8, width // 2)):
+                sums[i] += step_sums[i] * scales[i % 8 // 4 * 2 + i % 2]

@@ -1,0 +1,73 @@
+"""The ring of pipeline stages. Both sides count the stages that they have passed: that is a *turn*."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from dsv4_cute.kernels.common.gemm.schedule import divide
+from dsv4_cute.kernels.common.gemm.tiling import HEADER_BYTES, Tiling
+from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
+
+
+class Tile(NamedTuple):
+    """What the producer tells the consumers, in the header of a tile's first and last stage."""
+
+    first_row: Int32
+    rows: Int32  # 0 ends the kernel
+    first_slab: Int32
+    slabs: Int32  # fewer than the plan's at the edge of N, and in a last wave that is spread over more blocks
+
+
+class Ring:
+    """Addresses in the block's shared memory, which holds nothing but the ring."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+
+    def _at(self, offset: Any) -> Int32:
+        return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()) + offset
+
+    def _barrier(self, index: Any) -> cute.Pointer:
+        address = self._at(self.tiling.barriers_at + index * 8)
+        return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
+
+    def full(self, stage: Any) -> cute.Pointer:
+        return self._barrier(stage)
+
+    def empty(self, stage: Any) -> cute.Pointer:
+        return self._barrier(self.tiling.stages + stage)
+
+    def maxima_full(self, buffer: Any) -> cute.Pointer:
+        return self._barrier(2 * self.tiling.stages + buffer)
+
+    def maxima(self) -> Int32:
+        return self._at(self.tiling.maxima_at)
+
+    def data(self, stage: Any) -> Int32:
+        return self._at(stage * self.tiling.stage_bytes)
+
+    def place(self, turn: Int32) -> tuple[Int32, Int32]:
+        """A turn's stage and phase."""
+        laps = divide(turn, self.tiling.stages)
+        return turn - laps * self.tiling.stages, laps & 1
+
+    def advance(self, stage: Int32, phase: Int32) -> tuple[Int32, Int32]:
+        wraps = stage == self.tiling.stages - 1
+        return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), phase ^ Int32(wraps)
+
+    def write_header(self, stage: Int32, tile: Tile) -> None:
+        store_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), tile)
+
+    def read_header(self, stage: Int32) -> Tile:
+        return Tile(*load_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), 4))
+
+    def wait_full(self, stage: Int32, phase: Int32) -> None:
+        cute.arch.mbarrier_wait(self.full(stage), phase)
+
+    def release(self, stage: Int32) -> None:
+        """Once for each consumer warp, when it no longer reads the stage."""
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.empty(stage))

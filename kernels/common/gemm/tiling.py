@@ -1,0 +1,124 @@
+"""A tile plan, and the shared memory that follows from it. Plain Python.
+
+A tile is `slabs` slabs of one expert times up to `widths[-1]` of its rows. Each pipeline stage holds `splits` steps
+of K for the tile. A *unit* is one step of one slab, and the `groups` consumer warpgroups share a stage's units.
+The last stage of a tile brings its row factors, and the rest of that stage is the epilogue's scratch space.
+"""
+
+from dataclasses import dataclass
+
+from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES, STEP_BYTES
+
+PANEL_BYTES = 128  # rows lie in shared memory in panels this wide, with the 128-byte swizzle
+ROUND = 32  # the epilogue turns this many rows at a time
+SHEET_BYTES = ROUND * 64  # a round of one half of one slab, as 16-bit values
+HEADER_BYTES = 16
+GROUP_SLABS = 4  # slabs whose SwiGLU outputs make one FP8 group of 128
+MAXIMA_BYTES = ROUND * GROUP_SLABS * 4
+_MOST_STAGES = 10
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Tiling:
+    layout: str
+    slabs: int
+    splits: int
+    groups: int
+    widths: tuple[int, ...]  # the row counts that the main loop is compiled for, rising, in multiples of 8
+    shared_kib: int
+    quantize_out: bool = False  # the SwiGLU epilogue writes E4M3 and a scale for each 128
+
+    @property
+    def fp8(self) -> bool:
+        return self.layout == "mxfp4_fp8"
+
+    @property
+    def width(self) -> int:
+        return self.widths[-1]
+
+    @property
+    def slabs_per_group(self) -> int:
+        return self.slabs * self.splits // self.groups
+
+    @property
+    def cluster(self) -> int:
+        """Blocks that must meet to find the largest value of an FP8 group."""
+        return GROUP_SLABS // self.slabs if self.quantize_out else 1
+
+    @property
+    def box_rows(self) -> int:
+        """Rows in one TMA copy: small boxes fetch fewer rows in vain, and large ones take fewer instructions."""
+        return 8 if self.width <= 32 else 16
+
+    @property
+    def panels_per_step(self) -> int:
+        return 1 if self.fp8 else 2
+
+    @property
+    def panel_bytes(self) -> int:
+        return _round_up(self.width, self.box_rows) * PANEL_BYTES
+
+    @property
+    def unit_bytes(self) -> int:
+        return STEP_BYTES[self.layout]
+
+    # A main-loop stage: panels, units, and with FP8 the rows' scales.
+
+    @property
+    def units_at(self) -> int:
+        return self.splits * self.panels_per_step * self.panel_bytes
+
+    @property
+    def row_scales_at(self) -> int:
+        return self.units_at + self.slabs * self.splits * self.unit_bytes
+
+    @property
+    def row_scale_bytes(self) -> int:
+        return _round_up(self.width, 32) * 4 if self.fp8 else 0
+
+    # An epilogue stage: factors, the sums of the other K splits, and two rounds of sheets for each slab.
+
+    @property
+    def partials_at(self) -> int:
+        return self.slabs * FACTOR_BYTES
+
+    @property
+    def sheets_at(self) -> int:
+        return self.partials_at + (self.splits - 1) * self.slabs * 64 * self.width * 4
+
+    @property
+    def sheets_per_slab(self) -> int:
+        return (1 if self.quantize_out else 2) * (1 if self.width <= ROUND else 2)
+
+    @property
+    def stage_bytes(self) -> int:
+        main_loop = self.row_scales_at + self.splits * self.row_scale_bytes
+        epilogue = self.sheets_at + self.slabs * self.sheets_per_slab * SHEET_BYTES
+        return _round_up(max(main_loop, epilogue), 1024)
+
+    # After the stages: their headers, two buffers of FP8 maxima, and the barriers.
+
+    @property
+    def stages(self) -> int:
+        fixed = 2 * MAXIMA_BYTES + 16
+        return min(_MOST_STAGES, (self.shared_kib * 1024 - fixed) // (self.stage_bytes + HEADER_BYTES + 16))
+
+    @property
+    def headers_at(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def maxima_at(self) -> int:
+        return self.headers_at + self.stages * HEADER_BYTES
+
+    @property
+    def barriers_at(self) -> int:
+        return self.maxima_at + 2 * MAXIMA_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_at + (2 * self.stages + 2) * 8

@@ -1,0 +1,73 @@
+"""The grouped GEMM's arithmetic: packed FP4 weights to MMA operands, and fp32 sums to 16-bit results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Float32, Int32
+
+from dsv4_cute.kernels.common.gemm.layout import BF16_FIELD, SPARE_BITS, SPREAD
+from dsv4_cute.kernels.common.ptx.inline import effect, pure
+
+_BOTH_HALVES = 0x10001
+
+
+def _rotate_right(word: Any, bits: int) -> Any:
+    return pure(f"shf.r.wrap.b32 $0, $1, $1, {bits};", Int32, word)
+
+
+def bf16_scale_pair(levels: Any, odd: bool) -> Any:
+    """Two of a word's four levels as bf16 scales, the gate row's in the low half."""
+    return pure("lop3.b32 $0, $1, 0x0FF00FF0, 0x70007000, 0xEA;", Int32, _rotate_right(levels, 8) if odd else levels)
+
+
+def decode_to_bf16(codes: Any, scales: Any) -> list[Any]:
+    """Eight codes times their two rows' scales: the four A registers of a k16 MMA. Every product is exact."""
+    moved = codes, _rotate_right(codes, 3), _rotate_right(codes, 6), (codes & SPARE_BITS * _BOTH_HALVES) * SPREAD
+    return [
+        pure(
+            f"{{.reg .b16 s<2>; .reg .b32 v, s; and.b32 v, $1, {BF16_FIELD * _BOTH_HALVES}; mov.b32 {{s0, s1}}, $2; "
+            f"mov.b32 s, {{s{i % 2}, s{i % 2}}}; mul.rn.bf16x2 $0, v, s;}}",
+            Int32,
+            bits,
+            scales,
+        )
+        for i, bits in enumerate(moved)
+    ]
+
+
+def decode_to_e4m3(codes: Any, levels: Any, byte: int) -> list[Any]:
+    """Eight codes of one block as two registers of E4M3. Byte `byte` of `levels` is the block's E4M3 value for 0.5."""
+    half = pure(f"prmt.b32 $0, $1, 0, {0x4440 + byte};", Int32, levels)
+    # The eight magnitudes, a byte each. Doubling adds 8 to an E4M3 byte, and a factor of 1.5 adds 4.
+    table = half * 0x01010100 + 0x0C080000, half * 0x01010101 + 0x1C181410
+    selectors = codes & 0x77777777
+    text = "{.reg .b32 m; prmt.b32 m, $1, $2, $3; lop3.b32 $0, $4, 0x80808080, m, 0xEA;}"
+    return [pure(text, Int32, *table, selectors, codes), pure(text, Int32, *table, selectors >> 16, codes * 16)]
+
+
+def mma_sync(sums: Sequence[Any], a: Sequence[Any], b: Sequence[Any], fp8: bool) -> list[Any]:
+    """sums + a b for 16 weight rows, 8 tokens and 32 bytes of K."""
+    shape, kind = ("m16n8k32", "e4m3") if fp8 else ("m16n8k16", "bf16")
+    text = (
+        f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    return effect(text, *a, *b, *sums, results=[Float32] * 4)
+
+
+def min_keeping_nan(a: Any, b: Any) -> Any:
+    return pure("min.NaN.f32 $0, $1, $2;", Float32, a, b)
+
+
+def logistic_base2(x: Any) -> Any:
+    """1 / (1 + 2^x)."""
+    text = "{.reg .f32 e; ex2.approx.ftz.f32 e, $1; add.f32 e, e, 1.0; rcp.approx.ftz.f32 $0, e;}"
+    return pure(text, Float32, x)
+
+
+def pack_16_bit(low: Any, high: Any, fp16: Any) -> Any:
+    """Two fp32 values rounded to bf16, or to fp16 where the run-time flag is not 0."""
+    text = (
+        "{.reg .pred p; .reg .b32 r; setp.ne.s32 p, $3, 0; cvt.rn.bf16x2.f32 r, $2, $1; @p cvt.rn.f16x2.f32 r, $2, $1;"
+    )
+    return pure(text + " mov.b32 $0, r;}", Int32, low, high, fp16)

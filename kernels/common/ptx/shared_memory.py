@@ -1,0 +1,69 @@
+"""Moving 32-bit words through shared memory. Addresses are integers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Int32
+
+from dsv4_cute.kernels.common.ptx.inline import effect
+
+
+def _vector(first: int, count: int) -> tuple[str, str]:
+    """The type suffix and the operand list for `count` words."""
+    return f".v{count}.b32" if count > 1 else ".b32", "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def load_shared(address: Any, count: int, kind: Any = Int32) -> list[Any]:
+    suffix, words = _vector(0, count)
+    loaded = effect(f"ld.shared{suffix} {words}, [${count}];", address, results=[kind] * count)
+    return loaded if count > 1 else [loaded]
+
+
+def store_shared(address: Any, values: Sequence[Any]) -> None:
+    suffix, words = _vector(1, len(values))
+    effect(f"st.shared{suffix} [$0], {words};", address, *values)
+
+
+def store_global(address: Any, values: Sequence[Any]) -> None:
+    suffix, words = _vector(1, len(values))
+    effect(f"st.global{suffix} [$0], {words};", address, *values)
+
+
+def load_matrices(address: Any) -> list[Any]:
+    """Four 8 x 8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i // 8."""
+    return effect("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", address, results=[Int32] * 4)
+
+
+def store_matrices_transposed(address: Any, matrices: Sequence[Any]) -> None:
+    """Four 8 x 8 matrices of 16-bit values. Lane i gives the address for column i % 8 of matrix i // 8."""
+    effect("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *matrices)
+
+
+def copy_bulk(to: Any, source: Any, count: Any, barrier: Any) -> None:
+    """Copy `count` bytes from global memory, and count them on `barrier`."""
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    effect(text, to, source, count, barrier)
+
+
+def copy_word(to: Any, source: Any) -> None:
+    """Copy 4 bytes from global memory without waiting."""
+    effect("cp.async.ca.shared.global [$0], [$1], 4;", to, source)
+
+
+def arrive_after_words(barrier: Any) -> None:
+    """Arrive at `barrier` once this thread's `copy_word`s have landed."""
+    effect("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
+
+
+def send_word(address: Any, value: Any, barrier: Any, block: Any) -> None:
+    """Store an fp32 in another block of the cluster, and count its 4 bytes on that block's `barrier`."""
+    text = (
+        "{.reg .b32 to, barrier, bits; mapa.shared::cluster.u32 to, $0, $3; mapa.shared::cluster.u32 barrier, $2, $3; "
+        "mov.b32 bits, $1; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], bits, [barrier];}"
+    )
+    effect(text, address, value, barrier, block)
+
+
+def fence_before_async_copy() -> None:
+    """Order this thread's stores to shared memory before the copy engine's later use of those bytes."""
+    effect("fence.proxy.async.shared::cta;")

@@ -1,0 +1,211 @@
+"""Expert weights as the grouped GEMM reads them. Packing is one-off work at load time, in torch on any device."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch.nn.functional import pad
+
+from dsv4_cute.checks import check_tensor
+from dsv4_cute.formats import levels as block_levels
+from dsv4_cute.formats.slabs import pack_steps, unpack_steps
+from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
+from dsv4_cute.kernels.common.gemm.layout import SLAB_COLUMNS, STEP, STEP_BYTES
+
+Fp4Tensor = Nvfp4Tensor | Mxfp4Tensor
+
+# (format, compute) to the name of a layout.
+LAYOUTS = {("nvfp4", "bf16"): "nvfp4", ("mxfp4", "bf16"): "mxfp4", ("mxfp4", "fp8"): "mxfp4_fp8"}
+_KINDS = list(LAYOUTS)
+_CHUNK_WEIGHTS = 2**26  # packed at a time, which bounds the scratch memory
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class PackedWeights:
+    """What `pack_weights` returns. The layout is private, and is no file format."""
+
+    def __init__(self, data: torch.Tensor, factors: torch.Tensor, shape: tuple[int, ...], kind: int) -> None:
+        self._data = data  # (E, slabs, steps, bytes)
+        self._factors = factors  # (E, slabs x 32 x [gate factor, gate bias, up factor, up bias])
+        self._kind = kind
+        self._format, self.compute = _KINDS[kind]
+        self._layout = LAYOUTS[self._format, self.compute]
+        self.shape = torch.Size(shape)
+        self._sizes = (data.shape[0], shape[-2], shape[-1])  # E, N, K, also where `shape` is (N, K)
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes + self._factors.nbytes
+
+    def to(self, device: torch.device | str | int) -> "PackedWeights":
+        device = torch.device(device)
+        return PackedWeights(self._data.to(device), self._factors.to(device), self.shape, self._kind)
+
+    def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        """The weights as the GEMM multiplies them, without the bias."""
+        values = torch.empty(self._sizes, dtype=dtype, device=self.device)
+        for expert in range(len(values)):
+            values[expert] = unpack_expert(self, expert)[0].dequantize(dtype)
+        return values.view(self.shape)
+
+    def _parts(self) -> tuple[list[torch.Tensor], list[int]]:
+        """Tensors and ints, which an opaque function can take."""
+        return [self._data, self._factors], [self._kind, self._sizes[1], self._sizes[2]]
+
+    @staticmethod
+    def _from_parts(tensors: list[torch.Tensor], numbers: list[int]) -> "PackedWeights":
+        data, factors = tensors
+        return PackedWeights(data, factors, (data.shape[0], numbers[1], numbers[2]), numbers[0])
+
+    def __repr__(self) -> str:
+        return f"PackedWeights({self._format}, shape={tuple(self.shape)}, compute={self.compute!r}, {self.device})"
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_version": _LAYOUT_VERSION}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if state.pop("_version", None) != _LAYOUT_VERSION:
+            raise ValueError("these PackedWeights were pickled by a release with another layout: pack them again")
+        self.__dict__.update(state)
+
+
+_LAYOUT_VERSION = 1  # raise it with any change to the layout, so that an old pickle is refused and never misread
+
+
+def pack_weights(weights: Fp4Tensor, *, bias: torch.Tensor | None = None, compute: str = "bf16") -> PackedWeights:
+    """Pack weights of shape (E, N, K), or (N, K) for one expert, with a bias of shape (E, N) or (N,).
+
+    Gate rows are the first half of N and up rows the second. The result serves with and without SwiGLU.
+    """
+    _kind_of(weights, compute)
+    shape = weights.shape
+    if len(shape) not in (2, 3) or 0 in shape:
+        raise ValueError(f"weights must have shape (E, N, K) or (N, K), with no size 0, but has {tuple(shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, _FLOATS, shape[:-1], weights.device)
+    if len(shape) == 2:
+        packed = pack_experts([(weights, bias)], 1, compute=compute, device=weights.device)
+        packed.shape = shape
+        return packed
+    pieces = ((_expert_of(weights, e), None if bias is None else bias[e]) for e in range(shape[0]))
+    return pack_experts(pieces, shape[0], compute=compute, device=weights.device)
+
+
+@torch.no_grad()
+def pack_experts(
+    pieces: Iterable[tuple[Fp4Tensor, torch.Tensor | None]], count: int, *, compute: str, device: torch.device | str
+) -> PackedWeights:
+    """Pack `count` experts, each an (N, K) tensor and a bias or None, holding one of them at a time."""
+    packed = None
+    for expert, (weights, bias) in zip(range(count), pieces, strict=True):
+        kind = _kind_of(weights, compute)
+        if packed is None:
+            packed = empty_packed((count, *weights.shape), kind, device)
+        if (kind, weights.shape) != (packed._kind, packed.shape[1:]):
+            raise ValueError(f"expert {expert} is {weights}, unlike expert 0 of {packed}")
+        if packed.device.type == "meta":  # no values to pack
+            return packed
+        _pack_expert(packed, expert, weights.to(device), None if bias is None else bias.to(device))
+    if packed is None:
+        raise ValueError("there must be at least one expert")
+    return packed
+
+
+def empty_packed(shape: tuple[int, ...], kind: int, device: torch.device | str) -> PackedWeights:
+    experts, n, k = shape
+    if n % 16:
+        raise ValueError(f"weights must have an N that is a multiple of 16, but N is {n}")
+    slabs, steps = -(-n // 2 // SLAB_COLUMNS), -(-k // STEP)
+    step_bytes = STEP_BYTES[LAYOUTS[_KINDS[kind]]]
+    data = torch.empty(experts, slabs, steps, step_bytes, dtype=torch.uint8, device=device)
+    factors = torch.zeros(experts, slabs * SLAB_COLUMNS * 4, dtype=torch.float32, device=device)
+    return PackedWeights(data, factors, shape, kind)
+
+
+def unpack_expert(packed: PackedWeights, expert: int) -> tuple[Fp4Tensor, torch.Tensor]:
+    """One expert's weights (N, K) and fp32 bias (N,)."""
+    _, n, k = packed._sizes
+    block = 16 if packed._format == "nvfp4" else 32
+    codes, levels = unpack_steps(packed._data[expert], packed.compute == "fp8")
+    codes = codes[:, : n // 2, : k // 2].flatten(0, 1).contiguous()
+    levels = levels[:, : n // 2, : k // block].flatten(0, 1).contiguous()
+    factor, bias = _row_factors(packed, expert).flatten(0, 1).unbind(1)
+    factor = factor[:, None].contiguous()
+    if packed._format == "nvfp4":
+        return Nvfp4Tensor(codes, block_levels.nvfp4_scales(levels), factor), bias
+    return Mxfp4Tensor(codes, block_levels.mxfp4_scales(levels, factor, packed._layout)), bias
+
+
+def _kind_of(weights: object, compute: str) -> int:
+    if not isinstance(weights, Nvfp4Tensor | Mxfp4Tensor):
+        raise TypeError(f"weights must be an Nvfp4Tensor or an Mxfp4Tensor, but is a {type(weights).__name__}")
+    name = "nvfp4" if isinstance(weights, Nvfp4Tensor) else "mxfp4"
+    if (name, compute) not in _KINDS:
+        allowed = " or ".join(repr(mode) for other, mode in _KINDS if other == name)
+        raise ValueError(f"compute must be {allowed} for {name.upper()} weights, but is {compute!r}")
+    return _KINDS.index((name, compute))
+
+
+def _expert_of(weights: Fp4Tensor, expert: int) -> Fp4Tensor:
+    if isinstance(weights, Mxfp4Tensor):
+        return Mxfp4Tensor(weights.codes[expert], weights.scales[expert])
+    global_scale = weights.global_scale.expand(*weights.shape[:2], 1)
+    return Nvfp4Tensor(weights.codes[expert], weights.scales[expert], global_scale[expert])
+
+
+def _row_factors(packed: PackedWeights, expert: int) -> torch.Tensor:
+    """A view (gate or up, N/2, factor or bias)."""
+    return packed._factors[expert].view(-1, 2, 2)[: packed._sizes[1] // 2].transpose(0, 1)
+
+
+def _pack_expert(packed: PackedWeights, expert: int, weights: Fp4Tensor, bias: torch.Tensor | None) -> None:
+    _check_scales(weights, expert)
+    factors = _row_factors(packed, expert)
+    if bias is not None:
+        factors[..., 1] = bias.unflatten(0, (2, -1))
+    if isinstance(weights, Nvfp4Tensor):
+        factors[..., :1] = weights.global_scale.expand(weights.shape[0], 1).unflatten(0, (2, -1))
+    for rows, codes, scales in _padded_chunks(weights):
+        if isinstance(weights, Nvfp4Tensor):
+            codes, levels = block_levels.nvfp4_levels(codes, scales)
+        else:
+            codes, levels, largest = block_levels.mxfp4_levels(codes, scales, packed._layout)
+            factors[:, rows, :1] = largest[:, : rows.stop - rows.start]
+        steps = pack_steps(codes, levels, packed.compute == "fp8")
+        packed._data[expert].narrow(0, rows.start // SLAB_COLUMNS, len(steps)).copy_(steps)
+
+
+def _padded_chunks(weights: Fp4Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Runs of rows from both halves of N, as code and scale bytes, padded with zeros to whole slabs and steps."""
+    n, k = weights.shape
+    height = max(1, _CHUNK_WEIGHTS // (2 * k * SLAB_COLUMNS)) * SLAB_COLUMNS
+    for first in range(0, n // 2, height):
+        rows = slice(first, min(first + height, n // 2))
+        halves = (field.view(torch.uint8).unflatten(0, (2, -1))[:, rows] for field in (weights.codes, weights.scales))
+        codes, scales = (
+            pad(half, (0, -k % STEP * half.shape[2] // k, 0, -half.shape[1] % SLAB_COLUMNS)).contiguous()
+            for half in halves
+        )
+        yield rows, codes, scales
+
+
+def _check_scales(weights: Fp4Tensor, expert: int) -> None:
+    raw = weights.scales.view(torch.uint8)
+    if isinstance(weights, Nvfp4Tensor):
+        # 0x7F is NaN, and all above 0x80, which is -0, are negative or NaN.
+        faults = [("a NaN or negative block scale", ((raw == 0x7F) | (raw > 0x80)).any(1))]
+        global_scale = weights.global_scale.expand(len(raw), 1)[:, 0]
+        faults.append(("a NaN or negative global scale", ~(global_scale >= 0)))
+        # The epilogue multiplies it by 2^8 first. A quantizer's is below 2^117.
+        faults.append(("a global scale of 2^120 or more", global_scale >= 2.0**120))
+    else:
+        faults = [("a NaN block scale", (raw == 0xFF).any(1))]
+    for what, rows in faults:
+        if rows.any():
+            raise ValueError(
+                f"weights must have finite, non-negative scales, "
+                f"but expert {expert}, row {int(rows.nonzero()[0])} has {what}"
+            )

@@ -1,0 +1,78 @@
+"""One launch of the grouped GEMM, on rows that are already as the kernel reads them."""
+
+import math
+
+import torch
+
+from dsv4_cute import jit
+from dsv4_cute.formats.packed import LAYOUTS, PackedWeights
+from dsv4_cute.formats.swiglu import SwiGLU
+from dsv4_cute.jit import Gpu, KernelSpec
+from dsv4_cute.ops import gemm_plans
+
+
+def launch_gemm(
+    rows: torch.Tensor,
+    row_scales: torch.Tensor | None,
+    weights: PackedWeights,
+    ends: torch.Tensor | None,
+    swiglu: SwiGLU | None,
+    out: torch.Tensor,
+    *,
+    out_scales: torch.Tensor | None = None,
+    expected_rows: int,
+    zero_tail: bool,
+) -> None:
+    """All tensors are dense, and there is at least one row.
+
+    `rows` is bf16, with `row_scales` None or (T or 1, 1); for FP8 it is bytes, with scales (T, K / 128).
+    With `out_scales`, the SwiGLU epilogue rounds to bf16, quantizes that to FP8, and writes bytes to `out`.
+    `expected_rows` only picks the plan. Without `zero_tail`, rows past the last end are left as they are.
+    """
+    data, factors, device = weights._data, weights._factors, rows.device
+    gpu = jit.gpu_of(device)
+    experts, slabs, steps, _ = data.shape
+    spec, blocks = gemm_plans.choose_plan(
+        gpu, gpu.wgmma, weights._layout, out_scales is not None, experts, slabs, steps, expected_rows
+    )
+    if ends is None:
+        words_each_end, ends = 0, factors[0].view(torch.int32)
+    elif ends.dtype == torch.int64:
+        words_each_end, ends = 2, ends.view(torch.int32)
+    else:
+        words_each_end = 1
+    fp16 = out.dtype == torch.float16
+    activation = swiglu or _UNUSED
+    # `factors` stands in for tensors that the kernel is told not to read, which spares compiling it twice.
+    jit.launch(
+        spec,
+        device,
+        rows,
+        factors if row_scales is None else row_scales,
+        data,
+        factors,
+        ends,
+        out.view(torch.bfloat16) if fp16 else out,
+        factors if out_scales is None else out_scales,
+        blocks,
+        words_each_end,
+        int(row_scales is not None),
+        int(zero_tail),
+        int(fp16),
+        int(swiglu is not None),
+        math.inf if activation.limit is None else float(activation.limit),
+        float(activation.alpha),
+        float(activation.up_offset),
+    )
+
+
+_UNUSED = SwiGLU()
+
+
+def gemm_kernels(arch: str, format: str, compute: str, quantize_out: bool = False) -> set[KernelSpec]:
+    """Every kernel that `launch_gemm` may pick for "nvfp4" or "mxfp4" weights, whatever the shapes."""
+    shared_bytes, wgmma = Gpu(arch, 0).shared_bytes, jit.uses_wgmma(arch)
+    return {
+        gemm_plans.named_plan(name, LAYOUTS[format, compute], quantize_out, shared_bytes, wgmma).spec
+        for name in gemm_plans.PLAN_NAMES
+    }
