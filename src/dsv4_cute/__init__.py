@@ -3,6 +3,7 @@
 The names in `__all__`, `dsv4_cute.compat` and `dsv4_cute.integrations` are public. Every other module is private.
 """
 
+from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.packed import PackedWeights, pack_weights
 from dsv4_cute.formats.swiglu import SwiGLU
@@ -12,12 +13,14 @@ from dsv4_cute.ops.fp8_gemv import fp8_gemv, quantize_fp8_weight
 from dsv4_cute.ops.grouped_gemm import run_grouped_gemm
 from dsv4_cute.ops.indexer import indexer_scores, indexer_topk
 from dsv4_cute.ops.mhc import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
+from dsv4_cute.ops.moe import moe_workspace_bytes, run_moe
 from dsv4_cute.ops.paged_indexer import paged_indexer_topk, store_indexer_keys
 from dsv4_cute.ops.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from dsv4_cute.ops.swizzle import swizzle_scales, unswizzle_scales
 from dsv4_cute.ops.topk import topk_indices
 
 __all__: list[str] = [
+    "Experts",
     "Fp8Tensor",
     "Fp8Weight",
     "Mxfp4Tensor",
@@ -30,6 +33,7 @@ __all__: list[str] = [
     "mhc_post",
     "mhc_pre",
     "mhc_rmsnorm_quantize_nvfp4",
+    "moe_workspace_bytes",
     "pack_weights",
     "paged_indexer_topk",
     "quantize_fp8",
@@ -37,6 +41,7 @@ __all__: list[str] = [
     "quantize_mxfp4",
     "quantize_nvfp4",
     "run_grouped_gemm",
+    "run_moe",
     "store_indexer_keys",
     "swizzle_scales",
     "topk_indices",

@@ -1,0 +1,126 @@
+"""An expert layer on Humming's GEMMs (humming-kernels 0.1.21.post1), in the two ways that its interface allows.
+
+Humming has no sort and no weighted sum, so it gets ours. Its activation kernel also quantizes, and skips dropped slots.
+Its heuristics choose each GEMM's tiles for the expected number of rows, and every launch is a dependent launch.
+"""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from humming.forward import may_process_input
+from humming.kernel.humming import HummingKernel
+from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
+from torch.nn.functional import pad
+
+from benchmarks.gemm_cases import MODES
+from benchmarks.harness import Call
+from dsv4_cute.ops.routing import launch_route, launch_sum
+from dsv4_cute.reference.moe import sort_slots
+
+INDEXED, GROUPED = "indexed", "grouped_contiguous"
+_SWIGLU = {  # SwiGLU(10.0) of gate a and up b
+    "activation_type": "binary_split",
+    "activation_impl": "__fdividef(fminf(a, 10.f), 1.f + __expf(-fminf(a, 10.f))) * fminf(fmaxf(b, -10.f), 10.f)",
+}
+
+
+def gemm_options(layer: HummingLayer, gemm_type: str, rows: int) -> dict[str, Any]:
+    """A single tuning for this many rows, so that only its kernel is compiled."""
+    tuning = get_heuristics_config(layer.humming_config, shape_m=rows, gemm_type=gemm_type) | {"use_pdl": True}
+    return {"compute_config": json.dumps({"gemm_type": gemm_type}), "tuning_config": json.dumps(tuning)}
+
+
+def compile_gemms(gemms: Iterable[tuple[HummingLayer, int]]) -> None:
+    """Compile both types of GEMM for each pair of weights and a row count, in parallel: each takes seconds."""
+    jobs = {
+        (layer.humming_config.to_str(), *gemm_options(layer, gemm_type, rows).values())
+        for layer, rows in gemms
+        for gemm_type in (INDEXED, GROUPED)
+    }
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda job: HummingKernel.prepare_kernels(*job), jobs))
+
+
+class HummingMoe:
+    """Its methods prepare one routing, and return the call to time."""
+
+    def __init__(self, gate_up: HummingLayer, down: HummingLayer, mode: str, expert_map: torch.Tensor | None) -> None:
+        self.gate_up, self.down, self.expert_map = gate_up, down, expert_map
+        self.fp8 = MODES[mode].compute == "fp8"
+
+    def grouped(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor, rows: int) -> Call:
+        """Our sort and gather, Humming's contiguous GEMMs with its activation between them, and our sum."""
+        first, second = (gemm_options(layer, GROUPED, rows) for layer in (self.gate_up, self.down))
+        offsets = ids.new_zeros(self.down.num_experts + 1)
+        slots, hidden = ids.numel(), x.shape[1]
+
+        def call() -> None:
+            places = ids.new_empty(slots)
+            gathered = x.new_empty(slots, hidden, dtype=torch.uint8 if self.fp8 else x.dtype)
+            scales = x.new_empty(slots, hidden // 128, dtype=torch.float32) if self.fp8 else None
+            launch_route(x, ids, self.expert_map, places, offsets[1:], gathered, scales)
+            gathered = gathered.view(torch.float8_e4m3fn) if self.fp8 else gathered
+            sums = self.gate_up(gathered, input_scale=scales, expert_layout=offsets, **first)
+            live = {} if self.expert_map is None else {"num_valid_tokens": offsets[-1:]}
+            activations, scales = _process(self.down, sums, **_SWIGLU, **live)
+            results = self.down(activations, input_scale=scales, expert_layout=offsets, **second)
+            launch_sum(results, places, weights, out)
+
+        return call
+
+    def indexed(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor, rows: int) -> Call:
+        """Humming's indexed GEMMs, which need no gather, but tables of slots padded to their tiles.
+
+        Our sort does not write those, so they are made beforehand, and the layer pays for one run of our sort. That run
+        is given the tables in place of x: it copies almost nothing, and leaves them in L2 as a real sort would.
+        """
+        (tokens, top_k), slots, experts = ids.shape, ids.numel(), self.down.num_experts
+        order, ends = sort_slots(ids, self.expert_map, experts)
+        first, second = (gemm_options(layer, INDEXED, rows) for layer in (self.gate_up, self.down))
+        places = torch.full_like(ids.flatten(), -1).index_put((order,), order.int())
+        live_tokens = torch.full_like(ids[:, 0], -1).index_put((order // top_k,), order.int() // top_k)
+        tables = [places, live_tokens]
+        for options in first, second:
+            tables += _padded_tables(order, ends, slots, json.loads(options["tuning_config"])["block_shape"][0])
+        joined = torch.cat([pad(table, (0, -len(table) % 4)) for table in tables])
+        joined = pad(joined, (0, -len(joined) % (4 * tokens)))
+        start = 0
+        for i, table in enumerate(tables):
+            tables[i], start = joined[start : start + len(table)], start + len(table) + -len(table) % 4
+        places, live_tokens = tables[:2]
+        for options, (sorted_ids, expert_ids, length) in (first, tables[2:5]), (second, tables[5:]):
+            options.update(sorted_ids=sorted_ids, expert_ids=expert_ids, num_tokens_padded=length)
+        as_rows = joined.view(torch.bfloat16).view(tokens, -1)
+        sort_outputs = ids.new_empty(slots), ids.new_empty(experts), as_rows.new_empty(slots, as_rows.shape[1]), None
+
+        def only(live: torch.Tensor) -> dict[str, Any]:
+            return {} if self.expert_map is None else {"layout": "scatter", "scatter_idx": live[:, None]}
+
+        def call() -> None:
+            launch_route(as_rows, ids, self.expert_map, *sort_outputs)
+            inputs, scales = _process(self.gate_up, x, **only(live_tokens)) if self.fp8 else (x, None)
+            sums = self.gate_up(inputs, input_scale=scales, top_k=top_k, **first)
+            activations, scales = _process(self.down, sums, **_SWIGLU, **only(places))
+            results = self.down(activations, input_scale=scales, top_k=1, **second)
+            launch_sum(results, places, weights, out)
+
+        return call
+
+
+def _process(consumer: HummingLayer, rows: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    return may_process_input(consumer.humming_config, rows, use_pdl=True, **options)[:2]
+
+
+def _padded_tables(order: torch.Tensor, ends: torch.Tensor, slots: int, tile: int) -> list[torch.Tensor]:
+    """The slots by expert, each expert's padded to whole tiles; each tile's expert; and the padded length."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    tiles = (counts + tile - 1) // tile
+    length = tiles.sum() * tile
+    shifts = (tiles.cumsum(0) - tiles) * tile - (ends - counts)
+    padded = order.new_full((int(length) + tile,), slots)  # with a spare tile, so that no table is empty
+    padded[torch.arange(len(order), device=order.device) + shifts.repeat_interleave(counts)] = order
+    return [padded.int(), pad(torch.repeat_interleave(tiles), (0, 1)).int(), length.reshape(1).int()]

@@ -1,0 +1,146 @@
+"""The expert layer beside its two GEMMs alone, and beside the best layer on Humming's GEMMs.
+
+    python -m benchmarks.moe [--modes mxfp4 mxfp4-fp8 nvfp4] [--layers flash.ep8 ...] [--tokens 1 8 ...] [--no-peer]
+
+A layer is one of 8 expert-parallel (ep8) or tensor-parallel (tp8) ranks. Each token picks 6 experts uniformly.
+"""
+
+import argparse
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import harness
+from benchmarks.gemm_cases import MODES, SWIGLU_LIMIT, TOP_K, Gemm, Weights, random_weights
+from benchmarks.humming_peer import HummingGemm
+from dsv4_cute import Experts, Nvfp4Tensor, PackedWeights, SwiGLU, moe_workspace_bytes, pack_weights, run_moe
+from dsv4_cute.ops.moe import carve_workspace, expected_rows, launch_experts
+from dsv4_cute.ops.routing import launch_route
+from tests.support.compare import assert_rows_close
+
+DISTINCT = 2  # experts with weights of their own; the rest are copies, which saves packing them
+TOKENS = (1, 8, 64, 512, 8192)
+AGREEMENT = {"bf16": 0.015, "fp8": 0.12}  # with the peer, whose FP8 scales are not powers of two
+
+
+class Layer(NamedTuple):
+    hidden: int
+    intermediate: int
+    local_experts: int
+    all_experts: int
+
+    def weights(self, mode: str) -> list[Weights]:
+        """The distinct experts' gate/up and down."""
+        shapes = (2 * self.intermediate, self.hidden), (self.hidden, self.intermediate)
+        return [random_weights(mode, Gemm("", DISTINCT, n, k), harness.device()) for n, k in shapes]
+
+    def copies(self) -> torch.Tensor:
+        return torch.arange(self.local_experts, device=harness.device()) % DISTINCT
+
+    def experts(self, mode: str, weights: list[Weights]) -> Experts:
+        parts = (pack_weights(few, compute=MODES[mode].compute)._parts() for few in weights)
+        packed = (PackedWeights._from_parts([t[self.copies()] for t in tensors], numbers) for tensors, numbers in parts)
+        return Experts(*packed, SwiGLU(SWIGLU_LIMIT))
+
+    def peer_gemms(self, mode: str, weights: list[Weights]) -> list[Any]:
+        return [HummingGemm(mode, self._copied(few), []).layer for few in weights]
+
+    def _copied(self, few: Weights) -> Weights:
+        fields = [
+            few.codes,
+            few.scales.view(torch.uint8),
+            *([few.global_scale] if isinstance(few, Nvfp4Tensor) else []),
+        ]
+        return type(few)(*(field[self.copies()] for field in fields))
+
+    def expert_map(self) -> torch.Tensor | None:
+        if self.local_experts == self.all_experts:
+            return None
+        ids = torch.arange(self.all_experts, dtype=torch.int32, device=harness.device())
+        return torch.where(ids < self.local_experts, ids, -1)
+
+    def routings(self, tokens: int) -> torch.Tensor:
+        """Ids (draws, tokens, TOP_K). Few tokens get many draws, to reach more weights than L2 holds."""
+        draws = max(1, min(64, 128 // tokens), 2 * (tokens <= 512))
+        scores = torch.rand(draws, tokens, self.all_experts, generator=torch.Generator().manual_seed(0))
+        return scores.topk(TOP_K).indices.int().to(harness.device())
+
+    def rows(self, tokens: int) -> int:
+        return -(-tokens * TOP_K * self.local_experts // self.all_experts)
+
+
+LAYERS = {
+    "flash.ep8": Layer(4096, 2048, 32, 256),
+    "flash.tp8": Layer(4096, 256, 256, 256),
+    "pro.ep8": Layer(7168, 3072, 48, 384),
+    "pro.tp8": Layer(7168, 384, 384, 384),
+}
+
+
+def gemms_alone(x: torch.Tensor, experts: Experts, ids: torch.Tensor, expert_map: torch.Tensor | None) -> harness.Call:
+    buffers = carve_workspace(experts, ids.numel())
+    buffers = buffers._replace(results=torch.empty_like(buffers.results))  # so that the rows last
+    launch_route(x, ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
+    return functools.partial(launch_experts, experts, buffers, expected_rows(experts, ids, expert_map))
+
+
+def measure(layer: Layer, experts: Experts, peer: Any, tokens: int, seconds: float) -> dict[str, float]:
+    x = torch.randn(tokens, layer.hidden, device=harness.device(), dtype=torch.bfloat16)
+    weights = torch.rand(tokens, TOP_K, device=x.device)
+    routings, expert_map, out = layer.routings(tokens), layer.expert_map(), torch.empty_like(x)
+    workspace = x.new_empty(moe_workspace_bytes(experts, tokens, TOP_K), dtype=torch.uint8)
+    options = {"expert_map": expert_map, "out": out, "workspace": workspace}
+    contenders = {
+        "layer": [functools.partial(run_moe, x, experts, ids, weights, **options) for ids in routings],
+        "GEMMs": [gemms_alone(x, experts, ids, expert_map) for ids in routings],
+    }
+    for kind in ("indexed", "grouped") if peer else ():
+        contenders[kind] = [getattr(peer, kind)(x, ids, weights, out, layer.rows(tokens)) for ids in routings]
+        for ours, theirs in zip(contenders["layer"][:4], contenders[kind], strict=False):
+            expected = ours().clone()
+            out.fill_(torch.nan)
+            theirs()
+            assert_rows_close(out, expected, AGREEMENT[experts.compute])
+    return harness.compare(contenders, seconds)
+
+
+def run_mode(mode: str, arguments: argparse.Namespace) -> None:
+    columns = dict.fromkeys(["layer", "GEMMs", "indexed", "grouped"], ".1f")
+    table = harness.Table({mode: "", "tokens": "d", **columns, "speed-up": ".2f"}, first_width=10)
+    speedups = []
+    for name in arguments.layers:
+        layer, peer = LAYERS[name], None
+        weights = layer.weights(mode)
+        experts = layer.experts(mode, weights)
+        if not (arguments.no_peer or harness.is_dry_run()):
+            from benchmarks.humming_layer import HummingMoe, compile_gemms
+
+            gemms = layer.peer_gemms(mode, weights)
+            compile_gemms((gemm, layer.rows(tokens)) for gemm in gemms for tokens in arguments.tokens)
+            peer = HummingMoe(*gemms, mode, layer.expert_map())
+        for tokens in arguments.tokens:
+            times = measure(layer, experts, peer, tokens, arguments.seconds)
+            if peer:
+                speedups.append(min(times["indexed"], times["grouped"]) / times["layer"])
+            table.row(name, tokens, *map(times.get, columns), speedups[-1] if peer else None)
+    if speedups:
+        print(f"\n{mode}: {harness.geometric_mean(speedups):.2f}x in geometric mean, {min(speedups):.2f}x at worst")
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--seconds", type=float, default=0.05, help="GPU time for each figure")
+    parser.add_argument("--no-peer", action="store_true")
+    arguments = parser.parse_args()
+    print(f"{harness.card()}. Microseconds; the speed-up is over the faster of Humming's indexed and grouped layers.\n")
+    for mode in arguments.modes:
+        run_mode(mode, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""The expert layer's error against float64, for each format and arithmetic: python -m benchmarks.moe_accuracy
+
+"arithmetic" is measured against the same 4-bit weights with nothing else rounded, and "with weights" against the
+Gaussian weights before quantizing. Rows are Gaussian too, or have 8 columns 30 times larger, as real ones do.
+"""
+
+import torch
+
+from benchmarks import harness
+from benchmarks.gemm_cases import MODES, SWIGLU_LIMIT, TOP_K
+from dsv4_cute import Experts, SwiGLU, pack_weights, quantize_mxfp4, quantize_nvfp4, run_moe
+from dsv4_cute.reference.gemm import apply_swiglu
+from dsv4_cute.reference.quantize import dequantize
+from tests.support.compare import row_errors
+
+HIDDEN, INTERMEDIATE, TOKENS = 4096, 2048, 512  # V4-Flash's expert
+SWIGLU = SwiGLU(SWIGLU_LIMIT)
+
+
+def exact_layer(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Slot j of every token goes to expert j."""
+    results = apply_swiglu(x.double() @ gate_up.double().mT, SWIGLU) @ down.double().mT
+    return (results * weights.T[..., None]).sum(0)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    device = harness.device()
+    shapes = (2 * INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)
+    originals = [torch.randn(TOP_K, n, k, device=device) * k**-0.5 for n, k in shapes]
+    ids, weights = torch.arange(TOP_K, device=device).repeat(TOKENS, 1), torch.rand(TOKENS, TOP_K, device=device)
+    gaussian = torch.randn(TOKENS, HIDDEN, device=device).bfloat16()
+    outliers = gaussian.clone()
+    outliers[:, :: HIDDEN // 8] *= 30
+
+    print(f"{harness.card()}. Relative error of a row, over {TOKENS} rows.\n")
+    columns = dict.fromkeys(["arithmetic, median", "arithmetic, worst", "with weights, median"], ".2%")
+    table = harness.Table({"mode": "", "rows": "", **columns}, first_width=10)
+    for mode in MODES:
+        quantized = [(quantize_nvfp4 if mode == "nvfp4" else quantize_mxfp4)(each) for each in originals]
+        experts = Experts(*(pack_weights(each, compute=MODES[mode].compute) for each in quantized), SWIGLU)
+        values = [dequantize(each, torch.float64) for each in quantized]
+        for name, x in ("Gaussian", gaussian), ("outliers", outliers):
+            out = run_moe(x, experts, ids, weights)
+            arithmetic, total = (row_errors(out, exact_layer(x, *each, weights)) for each in (values, originals))
+            table.row(mode, name, float(arithmetic.median()), float(arithmetic.max()), float(total.median()))
+
+
+if __name__ == "__main__":
+    main()

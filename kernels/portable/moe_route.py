@@ -1,0 +1,267 @@
+"""The first step of an expert layer: sort the slots by expert, and copy each token's row to its slots' places.
+
+A slot is one of a token's `top_k` choices. The sort is a stable counting sort. Every block counts all the ids for
+itself and then places only its own tokens, so that blocks never wait for one another and one launch does it all.
+The repeated counting is cheap: an id is 4 bytes from L2, and the row that it moves is thousands.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Uint8, Uint32, const_expr
+
+from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
+from dsv4_cute.kernels.common.fp8 import fp8_scale, fp8_words
+from dsv4_cute.kernels.common.ptx.routing import count_in_shared, load_index, prefetch_to_l2
+from dsv4_cute.kernels.common.reduce import abs_max, lanes_max
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES
+
+LANES = 32
+ALL_LANES = 0xFFFFFFFF
+VECTOR = 8  # the 16-bit values in one 16-byte access
+FP8_GROUP = 128
+DROPPED = -1  # the expert, and the place, of a slot that no local expert serves
+
+
+class Route:
+    """Block (i, j) sorts the slots of the i-th run of tokens, a slot a thread, and copies the j-th share of their rows.
+
+    `capacity` bounds the number of local experts. A warp copies `vectors` x 256 columns of a row at a time: a piece.
+    """
+
+    def __init__(self, dtype: str, fp8: bool, capacity: int, threads: int, vectors: int) -> None:
+        self.dtype = FLOAT_TYPES[dtype]
+        self.fp8 = fp8
+        self.capacity = capacity
+        self.threads = threads
+        self.warps = threads // LANES
+        self.vectors = vectors
+
+    def arguments(self) -> tuple[Any, ...]:
+        tokens, slots, hidden = size(), size(), size(VECTOR)
+        return (
+            strided_rows(self.dtype, tokens, hidden),  # x
+            tensor(Int32, size(), align=4),  # the ids, as 32-bit words
+            Int32(0),  # words in an id: 1 or 2
+            tensor(Int32, size(), align=4),  # the expert map, likewise
+            Int32(0),  # words in an entry of the map, or 0 for no map
+            Int32(0),  # top_k
+            tensor(Int32, slots, align=4),  # out: each slot's place among the sorted rows
+            tensor(Int32, size(), align=4),  # out: each expert's end row
+            strided_rows(Uint8, slots, hidden, align=8) if self.fp8 else strided_rows(BFloat16, slots, hidden),
+            strided_rows(Float32, slots, size(), align=4) if self.fp8 else None,  # out: the rows' scales
+            Int32(0),  # tokens in a run: their slots must not outnumber the threads
+            Int32(0),  # shares
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Tensor,
+        ids: cute.Tensor,
+        id_words: Int32,
+        expert_map: cute.Tensor,
+        map_words: Int32,
+        top_k: Int32,
+        places: cute.Tensor,
+        ends: cute.Tensor,
+        rows: cute.Tensor,
+        row_scales: cute.Tensor | None,
+        run: Int32,
+        shares: Int32,
+        stream: Any,
+    ) -> None:
+        grid = (cute.ceil_div(x.shape[0], run), shares, 1)
+        self.kernel(x, ids, id_words, expert_map, map_words, top_k, places, ends, rows, row_scales, run).launch(
+            grid=grid, block=(self.threads, 1, 1), stream=stream, use_pdl=True
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        x: cute.Tensor,
+        ids: cute.Tensor,
+        id_words: Int32,
+        expert_map: cute.Tensor,
+        map_words: Int32,
+        top_k: Int32,
+        places: cute.Tensor,
+        ends: cute.Tensor,
+        rows: cute.Tensor,
+        row_scales: cute.Tensor | None,
+        run: Int32,
+    ) -> None:
+        thread = cute.arch.thread_idx()[0]
+        run_index, share, _ = cute.arch.block_idx()
+        first_token = run_index * run
+        tokens = cutlass.min(run, x.shape[0] - first_token)
+        first_slot, own_slots = first_token * top_k, tokens * top_k
+        routing = (ids, id_words, expert_map, map_words, places.shape[0], ends.shape[0])
+
+        shared = cutlass.memory.SmemAllocator()
+        counts = shared.allocate_tensor(Int32, cute.make_layout((self.capacity, 2)), 16)  # before this run; from it on
+        warp_totals = shared.allocate_tensor(Int32, cute.make_layout(self.warps), 16)
+        own_places = shared.allocate_tensor(Int32, cute.make_layout(self.threads), 16)
+        for start in cutlass.range_constexpr(0, 2 * self.capacity, self.threads):
+            counts[start + thread] = 0
+        # Each layer has its own map, so it is seldom in the cache. A prefetch reads no value, and so needs no wait.
+        if thread * 8 < expert_map.shape[0]:
+            prefetch_to_l2(expert_map.iterator + thread * 8)
+        pieces = cute.ceil_div(x.shape[1], self.vectors * LANES * VECTOR)  # in a row
+        item = share * self.warps + cute.arch.warp_idx()  # token x pieces + piece
+        token = item // pieces
+        piece = item - token * pieces
+        cute.arch.sync_threads()
+        cute.arch.griddepcontrol_launch_dependents()
+        cute.arch.griddepcontrol_wait()
+
+        # The first piece is on its way during the sort, which at decode sizes hides the only load.
+        values = cute.make_rmem_tensor((VECTOR, self.vectors), self.dtype)
+        self.load_piece(x[first_token + cutlass.min(token, tokens - 1), None], piece, values)
+
+        expert = self.count(routing, first_slot, counts)
+        if thread >= own_slots:
+            expert = Int32(DROPPED)
+        cute.arch.sync_threads()
+        self.scan(counts, warp_totals, ends, run_index + share == 0)
+        place = self.place(expert, counts[None, 0], own_slots)
+        own_places[thread] = place
+        if (share == 0) & (thread < own_slots):
+            places[first_slot + thread] = place
+        cute.arch.sync_threads()
+
+        loaded = Boolean(True)
+        while token < tokens:
+            for choice in cutlass.range(0, top_k, LANES, unroll=1):
+                destination = Int32(DROPPED)
+                if choice + cute.arch.lane_idx() < top_k:
+                    destination = own_places[token * top_k + choice + cute.arch.lane_idx()]
+                live = Uint32(cute.arch.vote_ballot_sync(destination != DROPPED))
+                if live != 0:
+                    if not loaded:
+                        self.load_piece(x[first_token + token, None], piece, values)
+                    self.store_piece(values, piece, destination, live, rows, row_scales)
+            loaded = Boolean(False)
+            item += cute.arch.grid_dim()[1] * self.warps
+            token = item // pieces
+            piece = item - token * pieces
+
+    @cute.jit
+    def count(self, routing: tuple[Any, ...], first_slot: Int32, counts: cute.Tensor) -> Int32:
+        """Count each expert's slots. Returns the expert of slot `first_slot + thread`.
+
+        The walk starts at this block's slots and wraps round, so its first step also finds the thread's own expert.
+        """
+        ids, id_words, expert_map, map_words, slots, experts = routing
+        own = Int32(DROPPED)
+        in_flight = 2 * self.vectors
+        for start in cutlass.range(0, slots, in_flight * self.threads, unroll=1):
+            steps = [start + i * self.threads + cute.arch.thread_idx()[0] for i in range(in_flight)]
+            wrapped = [Int32(step >= slots - first_slot) for step in steps]
+            found = [
+                load_index(ids.iterator, first_slot + step - wrap * slots, id_words, step < slots)
+                for step, wrap in zip(steps, wrapped)  # noqa: B905 (the DSL's zip takes no `strict`)
+            ]
+            local = cute.make_rmem_tensor(in_flight, Int32)
+            for i in cutlass.range_constexpr(in_flight):
+                local[i] = found[i]
+            if map_words != 0:
+                known = Uint32(expert_map.shape[0] >> (map_words - 1))
+                for i in cutlass.range_constexpr(in_flight):
+                    local[i] = load_index(expert_map.iterator, found[i], map_words, Uint32(found[i]) < known)
+            for i in cutlass.range_constexpr(in_flight):
+                if Uint32(local[i]) < Uint32(experts):
+                    count_in_shared(counts.iterator + (local[i] + (1 - wrapped[i]) * self.capacity))
+            if (start == 0) & (Uint32(local[0]) < Uint32(experts)):
+                own = local[0]
+        return own
+
+    @cute.jit
+    def scan(self, counts: cute.Tensor, warp_totals: cute.Tensor, ends: cute.Tensor, writes_ends: Boolean) -> None:
+        """Turn `counts[e, 0]` into the place of this run's first slot for expert e."""
+        lane, warp = cute.arch.lane_idx(), cute.arch.warp_idx()
+        each = self.capacity // self.threads
+        first = cute.arch.thread_idx()[0] * each
+        before = [counts[first + i, 0] for i in range(each)]
+        totals = [before[i] + counts[first + i, 1] for i in range(each)]
+        own_total = sum(totals)
+        running = own_total
+        for step in cutlass.range_constexpr(5):
+            below = cute.arch.shuffle_sync_up(running, 1 << step, mask_and_clamp=0)
+            if lane >= 1 << step:
+                running += below
+        if lane == LANES - 1:
+            warp_totals[warp] = running
+        cute.arch.sync_threads()
+        earlier_warp = Int32(0)
+        if lane < warp:
+            earlier_warp = warp_totals[lane]
+        row = cute.arch.warp_redux_sync(earlier_warp, "add") + running - own_total
+        for i in cutlass.range_constexpr(each):
+            counts[first + i, 0] = row + before[i]
+            row += totals[i]
+            if writes_ends & (first + i < ends.shape[0]):
+                ends[first + i] = row
+
+    @cute.jit
+    def place(self, expert: Int32, next_place: cute.Tensor, own_slots: Int32) -> Int32:
+        """Hand out places in slot order. Warps take turns, since atomics would give a different order on each run."""
+        same_expert = cute.arch.match_sync(ALL_LANES, expert)
+        rank = Int32(cute.arch.popc(same_expert & cute.arch.lanemask_lt()))
+        place = Int32(DROPPED)
+        for turn in cutlass.range(cute.ceil_div(own_slots, LANES), unroll=1):
+            cute.arch.sync_threads()  # the scan, or the previous turn, has written `next_place`
+            if turn == cute.arch.warp_idx():
+                if expert != DROPPED:
+                    place = next_place[expert] + rank
+                cute.arch.sync_warp()
+                if (expert != DROPPED) & (rank == 0):
+                    next_place[expert] = place + Int32(cute.arch.popc(same_expert))
+        return place
+
+    def vector_of(self, piece: Int32, i: int) -> Int32:
+        """Which 8 columns of the row this lane holds as its i-th vector."""
+        return (piece * self.vectors + i) * LANES + cute.arch.lane_idx()
+
+    @cute.jit
+    def load_piece(self, row: cute.Tensor, piece: Int32, values: cute.Tensor) -> None:
+        # Lanes past the end repeat the row's last vector, which leaves the largest value of a short FP8 group as it is.
+        for i in cutlass.range_constexpr(self.vectors):
+            vector = cutlass.min(self.vector_of(piece, i), row.shape[0] // VECTOR - 1)
+            cute.autovec_copy(cute.local_tile(row, (VECTOR,), (vector,)), values[None, i])
+
+    @cute.jit
+    def store_piece(
+        self,
+        values: cute.Tensor,
+        piece: Int32,
+        destination: Int32,
+        live: Uint32,
+        rows: cute.Tensor,
+        row_scales: Any,
+    ) -> None:
+        """Convert a piece once, and write it to the `destination` of each lane in the mask `live`."""
+        converted = cute.make_rmem_tensor((VECTOR, self.vectors), rows.element_type)
+        scales = cute.make_rmem_tensor(self.vectors, Float32)
+        for i in cutlass.range_constexpr(self.vectors):
+            if const_expr(self.fp8):
+                floats = [Float32(values[j, i]) for j in range(VECTOR)]
+                scales[i] = fp8_scale(lanes_max(abs_max(floats), FP8_GROUP // VECTOR), power_of_two=True)
+                words = cute.recast_tensor(converted[None, i], Int32)
+                words[0], words[1] = fp8_words(floats, scales[i])
+            elif const_expr(self.dtype is BFloat16):
+                converted[None, i] = values[None, i].load()
+            else:
+                converted[None, i] = values[None, i].load().to(Float32).to(BFloat16)
+        while live != 0:
+            lane = cute.arch.bfind(live)
+            live ^= Uint32(1) << lane
+            row = cute.arch.shuffle_sync(destination, lane)
+            for i in cutlass.range_constexpr(self.vectors):
+                vector = self.vector_of(piece, i)
+                if vector * VECTOR < rows.shape[1]:
+                    cute.autovec_copy(converted[None, i], cute.local_tile(rows[row, None], (VECTOR,), (vector,)))
+                    if const_expr(self.fp8):
+                        if vector % (FP8_GROUP // VECTOR) == 0:
+                            row_scales[row, vector // (FP8_GROUP // VECTOR)] = scales[i]

@@ -1,0 +1,199 @@
+"""The expert layer in four launches: sort and gather, gate/up with SwiGLU, down, and the weighted sum."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from dsv4_cute.checks import INDEX_TYPES, check_tensor
+from dsv4_cute.formats.experts import Experts
+from dsv4_cute.formats.packed import PackedWeights
+from dsv4_cute.formats.swiglu import SwiGLU, swiglu_numbers
+from dsv4_cute.formats.tensors import FP8_GROUP, count_groups
+from dsv4_cute.jit import KernelSpec
+from dsv4_cute.ops.dispatch import dense, opaque
+from dsv4_cute.ops.gemm_launch import gemm_kernels, launch_gemm
+from dsv4_cute.ops.routing import MAX_TOP_K, ROW_TYPES, WEIGHT_TYPES, launch_route, launch_sum, routing_kernels
+from dsv4_cute.reference import moe as reference
+
+_ALIGN = 256  # of each buffer in the workspace
+
+
+def run_moe(
+    x: torch.Tensor,
+    experts: Experts,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    *,
+    expert_map: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    workspace: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """For each row of x (T, H), the sum of weight x down(SwiGLU(gate_up(row))) over its slots, in fp32 and in order.
+
+    `topk_ids` and `topk_weights` are (T, top_k). `expert_map[id]` turns a global id into a local one, or -1. An id
+    that names no local expert adds exactly zero, whatever its weight. `out` may be `x`. `workspace` is uint8 and holds
+    at least `moe_workspace_bytes`; without it, each call takes its own from torch's allocator.
+    """
+    _check_experts(experts)
+    device = experts.device
+    check_tensor("x", x, tuple(ROW_TYPES), ("tokens", experts.hidden_size), device)
+    check_tensor("topk_ids", topk_ids, INDEX_TYPES, (x.shape[0], "top_k"), device)
+    tokens, top_k = topk_ids.shape
+    if not 1 <= top_k <= MAX_TOP_K:
+        raise ValueError(f"topk_ids must have 1 to {MAX_TOP_K} columns, but has {top_k}")
+    check_tensor("topk_weights", topk_weights, tuple(WEIGHT_TYPES), (tokens, top_k), device)
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, INDEX_TYPES, ("global experts",), device)
+    if workspace is not None:
+        check_tensor("workspace", workspace, (torch.uint8,), ("bytes",), device)
+        needed = _workspace_bytes(experts, tokens * top_k)
+        if workspace.shape[0] < needed:
+            raise ValueError(
+                f"workspace must hold moe_workspace_bytes(experts, {tokens}, {top_k}) = {needed} bytes, "
+                f"but holds {workspace.shape[0]}"
+            )
+    if out is None:
+        out = x.new_empty(x.shape)
+    else:
+        check_tensor("out", out, (x.dtype,), x.shape, device)
+    _moe(
+        x.detach(),
+        *experts.gate_up._parts(),
+        *experts.down._parts(),
+        swiglu_numbers(experts.swiglu),
+        topk_ids,
+        topk_weights.detach(),
+        expert_map,
+        out.detach(),
+        workspace,
+    )
+    return out
+
+
+def moe_workspace_bytes(experts: Experts, tokens: int, top_k: int) -> int:
+    """The size of a workspace that serves `run_moe` for any call with at most `tokens` x `top_k` slots."""
+    _check_experts(experts)
+    for name, count in ("tokens", tokens), ("top_k", top_k):
+        if not isinstance(count, int | torch.SymInt):
+            raise TypeError(f"{name} must be an int, but is a {type(count).__name__}")
+        if count < 0:
+            raise ValueError(f"{name} must not be negative, but is {count}")
+    return _workspace_bytes(experts, tokens * top_k)
+
+
+def moe_kernels(arch: str, format: str, compute: str, experts: int, max_tokens: int) -> set[KernelSpec]:
+    """Every kernel that `run_moe` may launch for this many local experts of "nvfp4" or "mxfp4" weights."""
+    fp8 = compute == "fp8"
+    gemms = gemm_kernels(arch, format, compute) | gemm_kernels(arch, format, compute, quantize_out=fp8)
+    return gemms | routing_kernels(experts, fp8, max_tokens)
+
+
+def _check_experts(experts: object) -> None:
+    if not isinstance(experts, Experts):
+        raise TypeError(f"experts must be an Experts, but is a {type(experts).__name__}")
+
+
+@opaque("moe", mutates=("out", "workspace"))
+def _moe(
+    x: torch.Tensor,
+    gate_up_tensors: list[torch.Tensor],
+    gate_up_meta: list[int],
+    down_tensors: list[torch.Tensor],
+    down_meta: list[int],
+    swiglu: list[float],
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    out: torch.Tensor,
+    workspace: torch.Tensor | None,
+) -> None:
+    experts = Experts(
+        PackedWeights._from_parts(gate_up_tensors, gate_up_meta),
+        PackedWeights._from_parts(down_tensors, down_meta),
+        SwiGLU(*swiglu),
+    )
+    if x.device.type == "cpu":
+        out.copy_(reference.moe(x, experts, topk_ids, topk_weights, expert_map))
+    elif len(x):
+        topk_weights = dense(topk_weights, topk_weights.itemsize)  # any copy must come before the GEMMs
+        buffers = carve_workspace(experts, topk_ids.numel(), workspace)
+        launch_route(x, topk_ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
+        launch_experts(experts, buffers, expected_rows(experts, topk_ids, expert_map))
+        launch_sum(buffers.results, buffers.places, topk_weights, out)
+
+
+class Buffers(NamedTuple):
+    """What passes between the launches, a row for each slot. Rows and activations are FP8 where they have scales."""
+
+    places: torch.Tensor
+    ends: torch.Tensor
+    rows: torch.Tensor
+    row_scales: torch.Tensor | None
+    activations: torch.Tensor
+    activation_scales: torch.Tensor | None
+    results: torch.Tensor  # in the memory of `rows`, which the first GEMM has finished with
+
+
+def launch_experts(experts: Experts, buffers: Buffers, expected_rows: int) -> None:
+    """The two GEMMs, from `buffers.rows` to `buffers.results`."""
+    _, ends, rows, row_scales, activations, scales, results = buffers
+    launch_gemm(
+        *(rows, row_scales, experts.gate_up, ends, experts.swiglu, activations),
+        out_scales=scales,
+        expected_rows=expected_rows,
+        zero_tail=False,
+    )
+    launch_gemm(activations, scales, experts.down, ends, None, results, expected_rows=expected_rows, zero_tail=False)
+
+
+def expected_rows(experts: Experts, topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> int:
+    """How many slots this rank would serve if routing were even. It only chooses the GEMMs' tiles."""
+    everywhere = experts.num_experts if expert_map is None else max(len(expert_map), experts.num_experts)
+    return -(-topk_ids.numel() * experts.num_experts // everywhere)
+
+
+def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None = None) -> Buffers:
+    """Nothing is kept between calls: inside a graph capture the allocator gives memory that the graph then owns."""
+    *starts, total = itertools.accumulate(_buffer_bytes(experts, slots), initial=0)
+    if workspace is None or not workspace.is_contiguous():
+        memory = torch.empty(total, dtype=torch.uint8, device=experts.device)
+    else:
+        memory = workspace.narrow(0, -workspace.data_ptr() % _ALIGN, total)
+    places, ends, rows, row_scales, activations, activation_scales = (
+        start + memory.storage_offset() for start in starts
+    )
+    words, halves = memory.view(torch.int32), memory.view(torch.bfloat16)
+
+    def matrix(typed: torch.Tensor, start: int, columns: int) -> torch.Tensor:
+        return typed.as_strided((slots, columns), (columns, 1), start // typed.itemsize)
+
+    local, hidden, intermediate = experts.down._sizes
+    tables = words.as_strided((slots,), (1,), places // 4), words.as_strided((local,), (1,), ends // 4)
+    results = matrix(halves, rows, hidden)
+    if experts.compute != "fp8":
+        return Buffers(*tables, results, None, matrix(halves, activations, intermediate), None, results)
+    floats = memory.view(torch.float32)
+    return Buffers(
+        *tables,
+        matrix(memory, rows, hidden),
+        matrix(floats, row_scales, count_groups(hidden, FP8_GROUP)),
+        matrix(memory, activations, intermediate),
+        matrix(floats, activation_scales, count_groups(intermediate, FP8_GROUP)),
+        results,
+    )
+
+
+def _buffer_bytes(experts: Experts, slots: int) -> list[int]:
+    """The sizes of the first six `Buffers`."""
+    local, hidden, intermediate = experts.down._sizes
+    row_scales, activations, activation_scales = 0, 2 * intermediate, 0
+    if experts.compute == "fp8":
+        row_scales, activations = 4 * count_groups(hidden, FP8_GROUP), intermediate
+        activation_scales = 4 * count_groups(intermediate, FP8_GROUP)
+    sizes = 4 * slots, 4 * local, 2 * hidden * slots, row_scales * slots, activations * slots, activation_scales * slots
+    return [(size + _ALIGN - 1) // _ALIGN * _ALIGN for size in sizes]
+
+
+def _workspace_bytes(experts: Experts, slots: int) -> int:
+    return sum(_buffer_bytes(experts, slots)) + _ALIGN  # the caller's may start at any address
