@@ -17,6 +17,14 @@ def load_run(pointer: cute.Pointer, elements: int, valid: Any = True) -> list[In
     return load_words(pointer, elements * pointer.dtype.width // 32, valid)
 
 
+def keep_loads_together() -> None:
+    """Call after a batch of loads, in the whole warp.
+
+    Otherwise the assembler saves registers by holding some loads back until others have arrived and been used.
+    """
+    cute.arch.sync_warp()
+
+
 def widen(words: Sequence[Int32], dtype: Any) -> list[Float32]:
     if dtype is Float32:
         return [word.bitcast(Float32) for word in words]

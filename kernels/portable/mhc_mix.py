@@ -17,9 +17,9 @@ from cutlass.memory import SmemAllocator
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.fp4 import nvfp4_block, nvfp4_global_scale
 from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan, multiply, multiply_add
-from dsv4_cute.kernels.common.ptx.words import load_words, store_byte, store_words
+from dsv4_cute.kernels.common.ptx.words import load_words, prefetch, store_byte, store_words
 from dsv4_cute.kernels.common.reduce import abs_max, fold, lanes_max
-from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, store_run, widen
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, keep_loads_together, load_run, store_run, widen
 from dsv4_cute.kernels.portable.mhc_geometry import PROJECTIONS, RECORD, STREAMS, VECTOR
 
 MAX_THREADS = 1024
@@ -120,7 +120,9 @@ class MhcQuantize:
         cute.arch.griddepcontrol_launch_dependents()
 
         my_gates = [Float32(gates[token, stream]) for stream in range(self.streams)]
-        resident, squares = _mix(_load_streams(x, token, mine, RUN), my_gates, weight, mine)
+        loaded = _load_streams(x, token, mine, RUN)
+        keep_loads_together()
+        resident, squares = _mix(loaded, my_gates, weight, mine)
         resident_amax = abs_max(resident)
         amax = resident_amax
         for column in cutlass.range(mine + sweep, hidden, sweep, unroll=1):
@@ -161,7 +163,7 @@ class MhcQuantize:
 class MhcFinish:
     """Sums `MhcProject`'s records into the gates. Then warp 0 runs Sinkhorn's iteration while the others mix."""
 
-    RECORD_LOADS = 4  # in flight in each thread
+    RECORD_LOADS = 2  # in flight in each thread
 
     def __init__(self, weight_type: str) -> None:
         self.weight_type = FLOAT_TYPES[weight_type]
@@ -226,6 +228,8 @@ class MhcFinish:
         mine = [first, first + sweep]
         loaded = [_load_streams(x, token, column, VECTOR) for column in mine]
         my_scale, my_base = scale[cutlass.min(lane >> 2, 2)], base[cutlass.min(lane, PROJECTIONS - 1)]
+        for column in mine:
+            prefetch(weight.iterator + column, column < hidden)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
@@ -235,7 +239,7 @@ class MhcFinish:
         logit = total * input_norm * my_scale + my_base
         sigmoid = cute.arch.rcp_approx(1.0 + _exp(-logit))
 
-        if thread < 32:
+        if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
             store_run(post.iterator + token * STREAMS + (lane & 3), [2.0 * sigmoid], lane >> 2 == 1)
             entry = self.sinkhorn(cute.arch.shuffle_sync(logit, 2 * STREAMS + (lane & 15)), hc_eps, iterations)
             store_run(comb.iterator + token * STREAMS**2 + lane, [entry], lane < STREAMS**2)

@@ -9,7 +9,7 @@ from cutlass import BFloat16, Float32, Int64
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.ptx.floats import multiply_add
 from dsv4_cute.kernels.common.ptx.words import split_index
-from dsv4_cute.kernels.common.vectors import blocks_for, deal_runs, load_run, store_run, widen
+from dsv4_cute.kernels.common.vectors import blocks_for, deal_runs, keep_loads_together, load_run, store_run, widen
 from dsv4_cute.kernels.portable.mhc_geometry import STREAMS, VECTOR
 
 THREADS = 128
@@ -41,14 +41,15 @@ class MhcPost:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        if token < tokens:
-            y_words = load_run(y.iterator + run * VECTOR, VECTOR)
-            x_words = [load_run(x.iterator + offset, VECTOR) for offset in offsets]
-            y_gates = widen(load_run(post.iterator + token * STREAMS, STREAMS), Float32)
-            x_gates = widen(load_run(comb.iterator + token * STREAMS**2, STREAMS**2), Float32)
-            for k in cutlass.range_constexpr(STREAMS):
-                sums = [y_gates[k] * value for value in widen(y_words, BFloat16)]
-                for j in cutlass.range_constexpr(STREAMS):
-                    values = widen(x_words[j], BFloat16)
-                    sums = [multiply_add(x_gates[STREAMS * j + k], values[i], sums[i]) for i in range(VECTOR)]
-                store_run(out.iterator + offsets[k], sums)
+        valid = token < tokens
+        y_words = load_run(y.iterator + run * VECTOR, VECTOR, valid)
+        x_words = [load_run(x.iterator + offset, VECTOR, valid) for offset in offsets]
+        y_gates = widen(load_run(post.iterator + token * STREAMS, STREAMS, valid), Float32)
+        x_gates = widen(load_run(comb.iterator + token * STREAMS**2, STREAMS**2, valid), Float32)
+        keep_loads_together()
+        for k in cutlass.range_constexpr(STREAMS):
+            sums = [y_gates[k] * value for value in widen(y_words, BFloat16)]
+            for j in cutlass.range_constexpr(STREAMS):
+                values = widen(x_words[j], BFloat16)
+                sums = [multiply_add(x_gates[STREAMS * j + k], values[i], sums[i]) for i in range(VECTOR)]
+            store_run(out.iterator + offsets[k], sums, valid)

@@ -41,6 +41,7 @@ class MhcProject:
             grid=(cute.ceil_div(x.shape[0], TILE_TOKENS), partials.shape[1], 1),
             block=(32 * WARPS, 1, 1),
             min_blocks_per_mp=2,
+            preferred_smem_carveout=25,  # percent; the rest is L1, where loads in flight land
             stream=stream,
             use_pdl=True,
         )
@@ -49,7 +50,7 @@ class MhcProject:
     def kernel(self, x: cute.Tensor, fn: cute.Tensor, partials: cute.Tensor, slabs_per_part: Int32) -> None:
         tokens, columns = x.shape
         tile, part, _ = cute.arch.block_idx()
-        warp, lane = cute.arch.thread_idx()[0] >> 5, cute.arch.lane_idx()
+        warp, lane = cute.arch.make_warp_uniform(cute.arch.warp_idx()), cute.arch.lane_idx()
         group, member = lane >> 2, lane & 3
         first_token = tile * TILE_TOKENS + warp * 16
         my_tokens = [first_token + group, first_token + group + 8]

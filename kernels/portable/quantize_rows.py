@@ -13,7 +13,7 @@ from dsv4_cute.kernels.common.fp8 import fp8_scale, fp8_words
 from dsv4_cute.kernels.common.ptx.floats import absolute, max_keeping_nan
 from dsv4_cute.kernels.common.ptx.words import load_words, store_byte, store_words
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, fold, lanes_max
-from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, blocks_for, load_run, store_run, widen
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, blocks_for, keep_loads_together, load_run, store_run, widen
 from dsv4_cute.kernels.portable.quantize_geometry import PARTIAL_MAXIMA, RUN
 
 MAX_THREADS = 1024
@@ -129,14 +129,15 @@ class PartialMaxima:
         thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
         elements, per_load = Int64(x.shape[0]) * x.shape[1], 128 // self.dtype.width
         sweep = PARTIAL_MAXIMA * MAX_THREADS * per_load
-        first = Int64((block * MAX_THREADS + thread) * per_load)
+        first = Int64(block * MAX_THREADS * per_load)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
         amax = Float32(0)
         while first < elements:
-            starts = [first + i * sweep for i in range(self.LOADS_IN_FLIGHT)]
+            starts = [first + thread * per_load + i * sweep for i in range(self.LOADS_IN_FLIGHT)]
             words = [word for start in starts for word in load_words(x.iterator + start, 4, start < elements)]
+            keep_loads_together()
             amax = max_keeping_nan(amax, abs_max_of_words(words, self.dtype))
             first += self.LOADS_IN_FLIGHT * sweep
         store_run(maxima.iterator + block, [_block_max(amax)], thread == 0)

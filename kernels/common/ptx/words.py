@@ -50,6 +50,12 @@ def store_byte(pointer: cute.Pointer, word: Int32, valid: Any = True) -> None:
     effect(text, pointer.toint(), Int32(Boolean(valid)), word)
 
 
+def prefetch(pointer: cute.Pointer, valid: Any = True) -> None:
+    """Start a line on its way to L2, for a load that registers are too scarce to issue yet."""
+    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p prefetch.global.L2 [$0]; }"
+    effect(text, pointer.toint(), Int32(Boolean(valid)))
+
+
 def split_index(index: Any, length: Int32) -> tuple[Any, Int32]:
     """Quotient and remainder of an Int32 or Int64 that is not negative: half the instructions of `//`."""
     kind = type(index)
