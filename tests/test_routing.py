@@ -71,7 +71,8 @@ def test_route(cuda, tokens, top_k, experts, hidden, id_type, map_type, dtype, f
     ids, expert_map = draw_routing(tokens, top_k, experts, id_type, map_type)
     x = torch.randn(tokens, hidden + 8, device=cuda) * torch.randn(tokens, 1, device=cuda).mul(2).exp()
     x[:, hidden:] = torch.nan
-    x[1::5, 3], x[2::5] = torch.nan, 0
+    x[1::7, 3], x[2::7], x[3::7, 9] = torch.nan, 0, -torch.inf
+    x[4::7, :8], x[5::7, :8] = 448 * 64, 450 * 64  # on either side of a step in the FP8 scale
     x = x.to(dtype)[:, :hidden]
     slots = tokens * top_k
     guards = Guards(cuda)

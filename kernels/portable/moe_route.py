@@ -12,10 +12,10 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Uint8, Uint32, const_expr
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
-from dsv4_cute.kernels.common.fp8 import fp8_scale, fp8_words
+from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.ptx.routing import count_in_shared, load_index, prefetch_to_l2
-from dsv4_cute.kernels.common.reduce import abs_max, lanes_max
-from dsv4_cute.kernels.common.vectors import FLOAT_TYPES
+from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, widen
 
 LANES = 32
 ALL_LANES = 0xFFFFFFFF
@@ -246,10 +246,11 @@ class Route:
         scales = cute.make_rmem_tensor(self.vectors, Float32)
         for i in cutlass.range_constexpr(self.vectors):
             if const_expr(self.fp8):
-                floats = [Float32(values[j, i]) for j in range(VECTOR)]
-                scales[i] = fp8_scale(lanes_max(abs_max(floats), FP8_GROUP // VECTOR), power_of_two=True)
-                words = cute.recast_tensor(converted[None, i], Int32)
-                words[0], words[1] = fp8_words(floats, scales[i])
+                pairs = cute.recast_tensor(values[None, i], Int32)
+                words = [pairs[j] for j in range(VECTOR // 2)]
+                amax = lanes_max(abs_max_of_words(words, self.dtype), FP8_GROUP // VECTOR)
+                codes = cute.recast_tensor(converted[None, i], Int32)
+                (codes[0], codes[1]), scales[i] = quantize_to_fp8(widen(words, self.dtype), amax)
             elif const_expr(self.dtype is BFloat16):
                 converted[None, i] = values[None, i].load()
             else:
@@ -263,5 +264,5 @@ class Route:
                 if vector * VECTOR < rows.shape[1]:
                     cute.autovec_copy(converted[None, i], cute.local_tile(rows[row, None], (VECTOR,), (vector,)))
                     if const_expr(self.fp8):
-                        if vector % (FP8_GROUP // VECTOR) == 0:
+                        if vector & (FP8_GROUP // VECTOR - 1) == 0:
                             row_scales[row, vector // (FP8_GROUP // VECTOR)] = scales[i]
