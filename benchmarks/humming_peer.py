@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -20,30 +21,36 @@ def supports(mode: str, gemm: Gemm) -> bool:
     return MODES[mode].compute != "fp8" or gemm.k % 128 == 0
 
 
+def packed_layer(mode: str, weights: Weights) -> Any:
+    """A `HummingLayer` that holds these codes and scales."""
+    from humming.layer import HummingLayer
+
+    experts, n, k = weights.shape
+    tensors = {"weight": weights.codes.view(torch.int32), "weight_scale": weights.scales}
+    if isinstance(weights, Nvfp4Tensor):
+        tensors["weight_scale_2"] = weights.global_scale.view(experts, 1)
+    layer = HummingLayer(
+        n,
+        k,
+        dict(_NVFP4 if isinstance(weights, Nvfp4Tensor) else _MXFP4),
+        dict(_FP8_ROWS) if MODES[mode].compute == "fp8" else {},
+        num_experts=experts,
+        torch_dtype=torch.bfloat16,
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+    )
+    for name, tensor in tensors.items():
+        setattr(layer, name, torch.nn.Parameter(tensor, requires_grad=False))
+    layer.transform()
+    return layer
+
+
 class HummingGemm:
     def __init__(self, mode: str, weights: Weights, row_counts: Iterable[int]) -> None:
         """Only the kernels that Humming's own heuristics choose for `row_counts` are compiled."""
-        from humming.layer import HummingLayer
         from humming.tune import get_heuristics_config
 
-        experts, n, k = weights.shape
-        tensors = {"weight": weights.codes.view(torch.int32), "weight_scale": weights.scales}
-        if isinstance(weights, Nvfp4Tensor):
-            tensors["weight_scale_2"] = weights.global_scale.view(experts, 1)
-        self.layer = HummingLayer(
-            n,
-            k,
-            dict(_NVFP4 if isinstance(weights, Nvfp4Tensor) else _MXFP4),
-            dict(_FP8_ROWS) if MODES[mode].compute == "fp8" else {},
-            num_experts=experts,
-            torch_dtype=torch.bfloat16,
-            pad_n_to_multiple=256,
-            pad_k_to_multiple=128,
-        )
-        for name, tensor in tensors.items():
-            setattr(self.layer, name, torch.nn.Parameter(tensor, requires_grad=False))
-        self.layer.transform()
-
+        self.layer = packed_layer(mode, weights)
         row_counts = list(row_counts)
         ranges = get_heuristics_config(self.layer.humming_config, gemm_type=_GEMM_TYPE)
         needed = [entry for entry in ranges if any(entry[0] < rows <= entry[1] for rows in row_counts)]
