@@ -11,7 +11,7 @@ from dsv4_cute.kernels.common.gemm.kernel import GroupedGemmBase
 
 
 class GroupedGemm(GroupedGemmBase):
-    def __init__(self, overlap_from: int = 48, batch: int = 4, **settings: Any) -> None:
+    def __init__(self, overlap_from: int = 999, batch: int = 4, **settings: Any) -> None:
         super().__init__(**settings)
         self.overlap_from = overlap_from
         self.batch = batch
@@ -42,8 +42,7 @@ class GroupedGemm(GroupedGemmBase):
                     if cutlass.const_expr(overlap or (s, first) != (0, 0)):
                         warpgroup.wait_group(1)
                     if cutlass.const_expr(overlap and (s, first) == (0, 0)):
-                        if i > 0:
-                            self.ring.release(previous)
+                        self.ring.release(previous, condition=i)
             if cutlass.const_expr(not overlap):
                 warpgroup.wait_group(0)
                 self.ring.release(stage)

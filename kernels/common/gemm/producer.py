@@ -1,5 +1,6 @@
 """The producer warp: it walks this block's tiles and fills the ring."""
 
+import math
 from typing import Any
 
 import cutlass
@@ -48,7 +49,7 @@ class Producer:
         # A last wave that would leave most blocks idle is cut into parts of fewer slabs.
         whole_tiles, halvings = divide(tiles, workers) * workers, Int32(0)
         if cutlass.const_expr(not t.quantize_out):
-            for i in cutlass.range_constexpr(1, (t.slabs // t.slabs_per_group).bit_length()):
+            for i in cutlass.range_constexpr(1, math.gcd(t.groups // t.splits, 4).bit_length()):
                 halvings += Int32((tiles - whole_tiles) << i <= workers)
 
         stage, phase = Int32(0), Int32(0)

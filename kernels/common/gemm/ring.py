@@ -8,7 +8,7 @@ from cutlass import Int32
 
 from dsv4_cute.kernels.common.gemm.schedule import divide
 from dsv4_cute.kernels.common.gemm.tiling import HEADER_BYTES, Tiling
-from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
+from dsv4_cute.kernels.common.ptx.shared_memory import arrive_once_if, load_shared, store_shared
 
 
 class Tile(NamedTuple):
@@ -27,7 +27,9 @@ class Ring:
         self.tiling = tiling
 
     def _at(self, offset: Any) -> Int32:
-        return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()) + offset
+        start = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+        # The top byte is the block's rank in its cluster. Where that is 0, saying so makes the address a constant.
+        return (start if self.tiling.cluster > 1 else start & 0xFFFFFF) + offset
 
     def _barrier(self, index: Any) -> cute.Pointer:
         address = self._at(self.tiling.barriers_at + index * 8)
@@ -66,8 +68,7 @@ class Ring:
     def wait_full(self, stage: Int32, phase: Int32) -> None:
         cute.arch.mbarrier_wait(self.full(stage), phase)
 
-    def release(self, stage: Int32) -> None:
+    def release(self, stage: Int32, condition: Any = 1) -> None:
         """Once for each consumer warp, when it no longer reads the stage."""
         cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.empty(stage))
+        arrive_once_if(self.empty(stage).toint(), condition)

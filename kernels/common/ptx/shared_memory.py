@@ -55,6 +55,12 @@ def arrive_after_words(barrier: Any) -> None:
     effect("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
 
 
+def arrive_once_if(barrier: Any, condition: Any) -> None:
+    """One lane arrives, unless `condition` is 0. It has no branch, which between wgmmas makes ptxas serialize them."""
+    text = "{.reg .pred p; elect.sync _|p, -1; setp.ne.and.s32 p, $1, 0, p; @p mbarrier.arrive.shared.b64 _, [$0];}"
+    effect(text, barrier, condition)
+
+
 def send_word(address: Any, value: Any, barrier: Any, block: Any) -> None:
     """Store an fp32 in another block of the cluster, and count its 4 bytes on that block's `barrier`."""
     text = (
