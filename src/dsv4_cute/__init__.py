@@ -3,6 +3,7 @@
 The names in `__all__`, `dsv4_cute.compat` and `dsv4_cute.integrations` are public. Every other module is private.
 """
 
+from dsv4_cute.checkpoints.load import load_experts
 from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.packed import PackedWeights, pack_weights
@@ -30,6 +31,7 @@ __all__: list[str] = [
     "fp8_gemv",
     "indexer_scores",
     "indexer_topk",
+    "load_experts",
     "mhc_post",
     "mhc_pre",
     "mhc_rmsnorm_quantize_nvfp4",
