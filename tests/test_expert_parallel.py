@@ -70,7 +70,8 @@ def test_one_rank_equals_run_moe(tokens, device, tmp_path):
         layer = load_layer(folder, device)
         expected = run_moe(x, layer.experts, ids, weights)
         assert_same_bits(layer(x, ids, weights, token_counts=[tokens]), expected)
-        assert torch.equal(layer(x, ids, weights), expected)
+        if device.type != "meta":  # in the dry run no counts arrive
+            assert torch.equal(layer(x, ids, weights), expected)
 
 
 def test_given_counts_it_can_be_captured(cuda, tmp_path):

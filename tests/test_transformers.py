@@ -116,7 +116,8 @@ def test_generates_as_with_dequantized_experts(loaded_as, release, device):
     logits = model(prompt).logits
     assert all(original() is None for original in originals)
     assert sum(parameter.numel() for parameter in experts.parameters()) == 0
-    if device.type == "meta":  # the dry run: generation needs values, and launches the same kernels
+    if device.type == "meta":  # the dry run cannot generate, so it takes one step of that size
+        model(prompt[:, :1])
         return
 
     options = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
