@@ -38,6 +38,10 @@ def _graphs_need_the_caching_allocator(monkeypatch):
         monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: pytest.skip("graphs need the caching allocator"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-kernels", action="store_true", help="compile every variant of each kernel, not a few")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -3,13 +3,17 @@
 They get meta tensors, which take the GPU's path through each operation; launches are recorded and checked, not run.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import io
+import json
+import os
 import runpy
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,7 +22,7 @@ import pytest
 from dsv4_cute.jit import Gpu, KernelSpec
 from dsv4_cute.jit.runtime import recording
 from tools.fake_gpu import fake_gpu
-from tools.gpu_host import benchmark_modules
+from tools.gpu_host import ROOT, benchmark_modules
 from tools.lenient import compile_leniently, lenient_checks
 from tools.signature import launch_mismatches
 
@@ -90,3 +94,18 @@ class _Plugin:
         self.run.collect(report.nodeid)
         if report.failed:
             self.run.problems.append(f"{report.nodeid} ended early")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("result", type=Path, help="a JSON file for the kernels and the problems")
+    result = parser.parse_args().result.resolve()
+    os.chdir(ROOT)
+    run = DryRun()
+    run.everything()
+    kernels = [[spec.name, dict(spec.settings)] for spec in sorted(run.specs, key=str)]
+    result.write_text(json.dumps({"kernels": kernels, "problems": run.problems}))
+
+
+if __name__ == "__main__":
+    main()

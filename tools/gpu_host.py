@@ -15,14 +15,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "build" / "gpu"
 SANITIZERS = ("memcheck", "racecheck", "initcheck")
-_NOT_BENCHMARKS = ("plot",)
+_NEED_NO_GPU = ("head_accuracy", "perplexity", "plot")
 
 
 def benchmark_modules() -> list[str]:
-    """Each script in benchmarks/. Run without arguments, one must launch every kernel that its options can select."""
+    """The GPU benchmarks. Run without arguments, each must launch every kernel that its options can select."""
     paths = sorted((ROOT / "benchmarks").glob("*.py"))
     scripts = [path.stem for path in paths if 'if __name__ == "__main__"' in path.read_text()]
-    return [f"benchmarks.{name}" for name in scripts if name not in _NOT_BENCHMARKS]
+    return [f"benchmarks.{name}" for name in scripts if name not in _NEED_NO_GPU]
 
 
 def commands_for(task: str, arguments: list[str]) -> list[list[str]]:
