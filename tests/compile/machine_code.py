@@ -9,6 +9,7 @@ import tempfile
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", re.MULTILINE)
 # The DSL refuses to allocate too much, but a larger `smem=` only leaves this message for the launch to print.
+# It is also there when the size is a run-time value.
 _OVERSIZED_LAUNCH = b"launch shared memory exceeds current GPU arch"
 
 
@@ -43,7 +44,7 @@ def is_wgmma_serialized(instructions):
     return events.count("m") > 1 and "mm" not in events
 
 
-def faults_of(binary):
+def faults_of(binary, *, fixed_shared_memory=True):
     instructions = instructions_of(binary)
     assert any(instruction.startswith("EXIT") for instruction in instructions), "the SASS was not understood"
     faults = []
@@ -51,6 +52,6 @@ def faults_of(binary):
         faults.append(f"{count} stores to local memory")
     if is_wgmma_serialized(instructions):
         faults.append("serialized wgmma")
-    if _OVERSIZED_LAUNCH in binary:
+    if fixed_shared_memory and _OVERSIZED_LAUNCH in binary:
         faults.append("too much shared memory")
     return faults

@@ -1,0 +1,103 @@
+"""Every kernel family compiles for its chips, without spills, serialized wgmma or too much shared memory."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dsv4_cute.jit.build import build_all
+from dsv4_cute.jit.key import spec_from_json
+from tests.compile.machine_code import faults_of
+
+pytestmark = pytest.mark.compiler
+ROOT = Path(__file__).parents[2]
+# For each folder of kernels, its chips and how many variants of a family are compiled for each by default.
+VARIANTS = {
+    "portable": {"sm_90a": 3, "sm_100a": 1, "sm_120a": 2},
+    "sm90": {"sm_90a": 8},
+    "sm100": {"sm_100a": 3},
+}
+SHARED_MEMORY_SIZED_AT_LAUNCH = {"portable.topk.TopK"}  # the tests of its plans hold the limit instead
+
+
+def families():
+    """The kernel classes: those that have `arguments`, of their own or inherited, and are no other's base."""
+    paths = sorted((ROOT / "kernels").rglob("*.py"))
+    classes = [(path, node) for path in paths for node in ast.parse(path.read_bytes()).body]
+    classes = [(path, node) for path, node in classes if isinstance(node, ast.ClassDef)]
+    bases = {ast.unparse(base).rpartition(".")[2] for _, node in classes for base in node.bases}
+
+    def has_arguments(node):
+        inherited = {ast.unparse(base).rpartition(".")[2] for base in node.bases} - {node.name}
+        own = any(getattr(member, "name", "") == "arguments" for member in node.body)
+        return own or any(has_arguments(other) for _, other in classes if other.name in inherited)
+
+    return [
+        f"{path.parent.name}.{path.stem}.{node.name}"
+        for path, node in classes
+        if path.parent.name != "common" and has_arguments(node) and node.name not in bases
+    ]
+
+
+FAMILIES = families()
+
+
+@pytest.fixture(scope="module")
+def dry_run(tmp_path_factory):
+    result = tmp_path_factory.mktemp("dry_run") / "result.json"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, "-m", "tools.dry_run", result]
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    found = json.loads(result.read_text())
+    return {spec_from_json(*kernel) for kernel in found["kernels"]}, found["problems"], done.stdout
+
+
+def warmed(arch):
+    return set()
+
+
+def most_varied(specs, count):
+    """Greedily, each with the most settings not seen yet. Ties go to the largest numbers, which need most resources."""
+    left, seen, chosen = set(specs), set(), []
+
+    def merit(spec):
+        size = sum(value for _, value in spec.settings if isinstance(value, int))
+        return len(set(spec.settings) - seen), size, str(spec)
+
+    while left and len(chosen) < count:
+        chosen.append(max(left, key=merit))
+        left.remove(chosen[-1])
+        seen.update(chosen[-1].settings)
+    return chosen
+
+
+def test_the_dry_run_follows_every_gpu_test_and_benchmark(dry_run):
+    _, problems, output = dry_run
+    assert problems == [], output
+
+
+def test_every_kernel_in_use_was_discovered(dry_run):
+    assert {spec.name for spec in dry_run[0] | warmed("sm_90a") | warmed("sm_100a")} <= set(FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("family", "arch"), [(family, arch) for family in FAMILIES for arch in VARIANTS[family.partition(".")[0]]]
+)
+def test_family_compiles_cleanly(family, arch, dry_run, request):
+    served, tested = ({spec for spec in specs if spec.name == family} for specs in (warmed(arch), dry_run[0]))
+    # The dry run plans for Hopper, so its variants need not fit another chip.
+    specs = served | tested if arch == "sm_90a" else served or tested
+    assert specs, f"neither warm-up nor any GPU test uses {family}"
+    if not request.config.getoption("--all-kernels"):
+        specs = most_varied(served or tested, VARIANTS[family.partition(".")[0]][arch])
+    fixed = family not in SHARED_MEMORY_SIZED_AT_LAUNCH
+    entries = build_all(specs, arch).entries
+    faults = {str(spec): faults_of(entry.binary, fixed_shared_memory=fixed) for spec, entry in entries.items()}
+    assert {spec: found for spec, found in faults.items() if found} == {}
