@@ -80,7 +80,9 @@ class DryRun:
         """Take in the launches recorded so far."""
         for spec, arguments in self._launches:
             self.specs.add(spec)
-            if spec.name not in self._mismatched and (wrong := launch_mismatches(spec, arguments)):
+            if arguments is None or spec.name in self._mismatched:  # None: warm-up only loads it
+                continue
+            if wrong := launch_mismatches(spec, arguments):
                 self._mismatched.add(spec.name)  # once is enough
                 self.problems.append(f"{origin} launches {spec} wrongly: {'; '.join(wrong)}")
         self._launches.clear()

@@ -19,6 +19,7 @@ from dsv4_cute.ops.paged_indexer import paged_indexer_topk, store_indexer_keys
 from dsv4_cute.ops.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from dsv4_cute.ops.swizzle import swizzle_scales, unswizzle_scales
 from dsv4_cute.ops.topk import topk_indices
+from dsv4_cute.warming.warm import warmup
 
 __all__: list[str] = [
     "Experts",
@@ -48,4 +49,5 @@ __all__: list[str] = [
     "swizzle_scales",
     "topk_indices",
     "unswizzle_scales",
+    "warmup",
 ]

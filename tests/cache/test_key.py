@@ -1,3 +1,6 @@
+import ast
+import itertools
+
 import pytest
 
 from dsv4_cute.jit import kernel_spec, key
@@ -81,6 +84,21 @@ def test_only_edits_to_code_change_the_key(key_after, old, new, same):
 
 def test_equal_specs_share_a_key(key_after):
     assert key_after({}, kernel_spec("chip.main.Main", tile=(64, 8), name="bf16", flag=1)) == key_after({})
+
+
+def test_a_parse_that_another_thread_upsets_is_repeated(key_after, monkeypatch):
+    parse, calls = ast.parse, itertools.count()
+
+    def upset_parse(*arguments):
+        if next(calls) % 2 == 0:
+            raise SystemError("AST constructor recursion depth mismatch")
+        return parse(*arguments)
+
+    expected = key_after({})
+    key._analyse.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", upset_parse)
+        assert key_after({}) == expected
 
 
 def test_a_printed_spec_parses_back():

@@ -3,3 +3,7 @@
 
 class KernelError(RuntimeError):
     """A kernel is in no cache and may not or could not be compiled. The message says what to do."""
+
+
+class UnsupportedGpu(RuntimeError):
+    """There are no kernels for this GPU."""

@@ -4,6 +4,7 @@ A key holds no path, time or Python version, so a checkout, a wheel and another 
 """
 
 import ast
+import contextlib
 import functools
 import hashlib
 import json
@@ -81,13 +82,25 @@ def _read_source(module: str) -> _Source | None:
     stem = PACKAGE.joinpath(*module.split(".")[1:])
     for path, package in (stem / "__init__.py", module), (stem.with_suffix(".py"), module.rpartition(".")[0]):
         if path.is_file():
-            text = path.read_text(encoding="utf-8-sig")
-            nodes = list(_walk(ast.parse(text, str(path))))
-            return _Source(_digest(_code_lines(text, nodes)), frozenset(_imports(nodes, package)))
+            return _analyse(path.read_text(encoding="utf-8-sig"), str(path), package)
     return None
 
 
 _read_source_once = functools.cache(_read_source)
+
+
+@functools.cache
+def _analyse(text: str, file: str, package: str) -> _Source:
+    nodes = list(_walk(_parse(text, file)))
+    return _Source(_digest(_code_lines(text, nodes)), frozenset(_imports(nodes, package)))
+
+
+def _parse(text: str, file: str) -> ast.AST:
+    """In some releases of Python 3.11, a parse fails if another thread, ours or not, parses meanwhile."""
+    for _ in range(20):
+        with contextlib.suppress(SystemError):
+            return ast.parse(text, file)
+    return ast.parse(text, file)
 
 
 def _walk(tree: ast.AST) -> Iterator[ast.AST]:

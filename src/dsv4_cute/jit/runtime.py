@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from dsv4_cute.jit import cache, loader
+from dsv4_cute.jit.errors import UnsupportedGpu
 from dsv4_cute.jit.spec import ARCHS, Gpu, KernelSpec, check_arch
 from dsv4_cute.jit.store import Entry
 from dsv4_cute.jit.toolchain import CUDA_FLAVOURS, default_cuda
 
-Launch = tuple[KernelSpec, tuple[Any, ...]]
+Launch = tuple[KernelSpec, tuple[Any, ...] | None]  # None: only loaded
 
 _recordings: list[tuple[Gpu, list[Launch]]] = []
 _by_arch: dict[tuple[KernelSpec, str], Any] = {}
@@ -47,29 +48,47 @@ def _real_gpu(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     arch = ARCHS.get((properties.major, properties.minor))
     if arch is None or torch.version.hip:
-        raise RuntimeError(
+        raise UnsupportedGpu(
             f"{properties.name} (compute capability {properties.major}.{properties.minor}) is not supported: "
             f"dsv4_cute runs on {', '.join(ARCHS.values())}"
         )
     return Gpu(arch, properties.multi_processor_count)
 
 
-def resolve_target(arch: str | None, cuda: int | None) -> tuple[str, int]:
-    """Check an architecture and a CUDA flavour, taking the current GPU's and torch's for those left out."""
+def current_gpu() -> torch.device | None:
+    if not torch.cuda.is_available():
+        return None
+    return torch.device("meta") if _recordings else torch.device("cuda", torch.cuda.current_device())
+
+
+def arch_of(device: torch.device) -> str | None:
+    """None for a GPU that we have no kernels for."""
+    try:
+        return gpu_of(device).arch
+    except UnsupportedGpu:
+        return None
+
+
+def resolve_target(arch: str | None, cuda: int | None, device: torch.device | None) -> tuple[str, int]:
+    """Check an architecture and a CUDA flavour, taking the device's and torch's for those left out."""
     if cuda is None:
         cuda = default_cuda()
-    if cuda not in CUDA_FLAVOURS:
+    if type(cuda) is not int or cuda not in CUDA_FLAVOURS:
         raise ValueError(f"cuda must be 12 or 13, but is {cuda!r}")
     if arch is None:
-        if not torch.cuda.is_available():
+        if device is None:
             raise ValueError(f"there is no GPU here, so name the arch to build for: {', '.join(ARCHS.values())}")
-        arch = gpu_of(current_gpu()).arch
+        arch = gpu_of(device).arch
     check_arch(arch)
     return arch, cuda
 
 
-def current_gpu() -> torch.device:
-    return torch.empty(0, device="cuda").device
+def record_loads(specs: Iterable[KernelSpec], device: torch.device | None) -> bool:
+    """If launches on `device` are being recorded, list `specs` too, without arguments, and return True."""
+    if not (_recordings and device and device.type == "meta"):
+        return False
+    _recordings[-1][1].extend((spec, None) for spec in specs)
+    return True
 
 
 def launch(spec: KernelSpec, device: torch.device, *arguments: Any) -> None:

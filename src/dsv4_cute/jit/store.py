@@ -25,6 +25,7 @@ from dsv4_cute.jit.toolchain import Toolchain
 
 LOCK_PATIENCE_S = 300.0  # a builder that holds its lock longer is taken to be stuck
 _KEY = re.compile(r"[0-9a-f]{32}")
+_TOOLCHAIN = re.compile(r"cu\d+-")  # so that pruning spares what others keep in the same folder
 _STAGING = ".staging-"
 
 
@@ -85,11 +86,12 @@ class Store:
         return self.distrust()
 
     def variants(self, key: str) -> list[Path]:
-        return _children(self.root / key)
+        return [folder for folder in _children(self.root / key) if _TOOLCHAIN.match(folder.name)]
 
     def folders(self) -> list[Path]:
         """The folder of every entry, sound or not."""
-        return [folder for key in _children(self.root) if _KEY.fullmatch(key.name) for folder in _children(key)]
+        keys = [path for path in _children(self.root) if _KEY.fullmatch(path.name)]
+        return [folder for key in keys for folder in self.variants(key.name)]
 
     def read(self, folder: Path) -> Entry:
         try:

@@ -1,0 +1,3 @@
+from dsv4_cute.cli import main
+
+main()

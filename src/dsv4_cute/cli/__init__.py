@@ -1,0 +1,57 @@
+"""The `dsv4-cute` command. Exit codes: 0 success, 1 failure, 2 a mistake in the arguments or the manifest."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from dsv4_cute.cli import cache, check, demo, warmup
+from dsv4_cute.jit.cache import log
+from dsv4_cute.jit.toolchain import installed_version
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(demo.demo)
+app.command()(warmup.warmup)
+app.command()(check.check)
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(installed_version("dsv4-cute") or "unknown")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log each compile, and show tracebacks.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """CuTe-DSL kernels for serving DeepSeek-V4."""
+    log.setLevel(logging.INFO if verbose else logging.WARNING)
+
+
+class _ToStderr(logging.Handler):
+    """Looks `sys.stderr` up each time, because the progress bar stands in for it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    handler, level = _ToStderr(), log.level
+    log.addHandler(handler)
+    try:
+        app(arguments, prog_name="dsv4-cute")
+    except (ValueError, OSError, RuntimeError, ModuleNotFoundError) as error:
+        if log.level == logging.INFO:
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ValueError | FileNotFoundError | ModuleNotFoundError) else 1)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,157 @@
+"""A model's shapes, from a manifest or a checkpoint's config. docs/deployment.md describes the file."""
+
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dsv4_cute.checkpoints.config import read_model_shapes
+from dsv4_cute.formats.tensors import FP8_GROUP
+
+VERSION = 1
+BUILT_IN = Path(__file__).parent.parent / "manifests"
+FORMATS = ("mxfp4", "nvfp4")
+INDEXER_HEADS = (32, 64)
+_KEYS = {
+    "": ("version", "hidden", "experts", "mhc", "indexer", "head"),
+    "experts": ("formats", "intermediate", "count", "top_k", "bias"),
+    "mhc": ("streams",),
+    "indexer": ("heads", "top_k"),
+    "head": ("vocabulary",),
+}
+
+
+@dataclass(frozen=True)
+class ExpertShapes:
+    formats: tuple[str, ...]
+    intermediate: int
+    count: int
+    top_k: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class IndexerShapes:
+    heads: int
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A part that the model lacks is None."""
+
+    hidden: int
+    experts: ExpertShapes | None = None
+    streams: int | None = None
+    indexer: IndexerShapes | None = None
+    vocabulary: int | None = None
+
+
+def built_in_models() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def read_manifest(model: str | os.PathLike[str]) -> Manifest:
+    """`model` is a built-in name, or else the path of a manifest, a checkpoint folder or its config.json."""
+    if isinstance(model, str) and model in built_in_models():
+        return _from_toml(BUILT_IN / f"{model}.toml")
+    path = Path(os.path.expanduser(model))
+    if not os.fspath(model) or not path.exists():
+        raise FileNotFoundError(
+            f"{os.fspath(model)!r} is not a manifest, a checkpoint folder, or one of {', '.join(built_in_models())}"
+        )
+    if path.is_dir() or path.name == "config.json" or path.suffix == ".safetensors":
+        return _from_checkpoint(path)
+    return _from_toml(path)
+
+
+def _from_checkpoint(path: Path) -> Manifest:
+    shapes = read_model_shapes(path)
+    experts = ExpertShapes((shapes.format,), shapes.intermediate, shapes.experts, shapes.top_k, shapes.bias)
+    heads, top_k = shapes.index_heads, shapes.index_top_k
+    indexer = IndexerShapes(heads, top_k) if heads in INDEXER_HEADS and top_k else None
+    vocabulary = None if shapes.hidden % FP8_GROUP else shapes.vocabulary  # as `Fp8Weight` demands
+    return Manifest(shapes.hidden, experts, shapes.streams, indexer, vocabulary)
+
+
+def _from_toml(path: Path) -> Manifest:
+    data = path.read_bytes()
+    try:
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell saves text
+        settings = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise ValueError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    # The version comes first: a newer manifest may have keys that we do not know.
+    if type(settings.get("version")) is not int or settings["version"] != VERSION:
+        found = f"is {settings['version']!r}" if "version" in settings else "is missing"
+        raise ValueError(f"{path}: version {found}, and this dsv4_cute reads `version = {VERSION}`")
+    top = _Table(path, "", settings)
+    experts, mhc, indexer, head = map(top.section, ("experts", "mhc", "indexer", "head"))
+    if not (experts or mhc or indexer or head):
+        raise ValueError(f"{path} describes nothing: add [experts], [mhc], [indexer] or [head]")
+    return Manifest(
+        hidden=top.size("hidden", multiple_of=FP8_GROUP if head else 16),
+        experts=_expert_shapes(top, experts) if experts else None,
+        streams=mhc.size("streams", at_most=4) if mhc else None,
+        indexer=IndexerShapes(indexer.one_of("heads", INDEXER_HEADS), indexer.size("top_k", 1, 2048))
+        if indexer
+        else None,
+        vocabulary=head.size("vocabulary") if head else None,
+    )
+
+
+class _Table:
+    """One table of a manifest. Every complaint names the file and the key."""
+
+    def __init__(self, path: Path, name: str, settings: dict[str, Any]) -> None:
+        self.path, self.prefix, self.settings = path, name and f"{name}.", settings
+        for key in settings:
+            if key not in _KEYS[name]:
+                close = difflib.get_close_matches(key.lower(), _KEYS[name], n=1)
+                hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(_KEYS[name])}"
+                raise ValueError(f"{path}: {self.prefix}{key} is unknown; {hint}")
+
+    def wrong(self, key: str, needed: str) -> ValueError:
+        found = repr(self.settings[key]) if key in self.settings else "missing"
+        return ValueError(f"{self.path}: {self.prefix}{key} must be {needed}, but is {found}")
+
+    def section(self, key: str) -> "_Table | None":
+        if key not in self.settings:
+            return None
+        if not isinstance(self.settings[key], dict):
+            raise self.wrong(key, f"a table, written [{key}]")
+        return _Table(self.path, key, self.settings[key])
+
+    def size(self, key: str, multiple_of: int = 1, at_most: int = 2**31 - 1) -> int:
+        value = self.settings.get(key)
+        if type(value) is not int or value < 1:
+            raise self.wrong(key, "a positive integer")
+        if value % multiple_of:
+            raise self.wrong(key, f"a multiple of {multiple_of}")
+        if value > at_most:
+            raise self.wrong(key, f"at most {at_most}")
+        return value
+
+    def one_of(self, key: str, choices: Iterable[int]) -> int:
+        if self.size(key) not in choices:
+            raise self.wrong(key, " or ".join(map(str, choices)))
+        return self.settings[key]
+
+
+def _expert_shapes(top: _Table, table: _Table) -> ExpertShapes:
+    formats = table.settings.get("formats")
+    formats = [formats] if isinstance(formats, str) else formats
+    if not isinstance(formats, list) or not formats or any(str(name).lower() not in FORMATS for name in formats):
+        raise table.wrong("formats", 'a list of "mxfp4", "nvfp4" or both')
+    formats = tuple(sorted({name.lower() for name in formats}))
+    bias = table.settings.get("bias", False)
+    if not isinstance(bias, bool):
+        raise table.wrong("bias", "true or false")
+    block = 32 if "mxfp4" in formats else 16
+    top.size("hidden", multiple_of=block)
+    count = table.size("count")
+    return ExpertShapes(formats, table.size("intermediate", block), count, table.size("top_k", at_most=count), bias)

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from dsv4_cute.warming.manifest import BUILT_IN, ExpertShapes, IndexerShapes, Manifest, built_in_models, read_manifest
+
+PRO = Manifest(7168, ExpertShapes(("mxfp4", "nvfp4"), 3072, 384, 6), 4, IndexerShapes(64, 1024), 129280)
+TEXT = (BUILT_IN / "v4-pro.toml").read_text()
+
+
+def test_built_in_models():
+    assert built_in_models() == ["gpt-oss", "v4-flash", "v4-pro"]
+    assert read_manifest("v4-pro") == PRO
+    assert read_manifest("v4-flash").experts == ExpertShapes(("mxfp4", "nvfp4"), 2048, 256, 6)
+    assert read_manifest("gpt-oss") == Manifest(2880, ExpertShapes(("mxfp4",), 2880, 128, 4, True))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace('["mxfp4", "nvfp4"]', '["NVFP4", "MXFP4"]').replace("129280", "129_280").encode(),
+        (TEXT.replace("[mhc]\nstreams = 4\n", "") + "[mhc]\nstreams = 4").encode(),
+    ],
+    ids=["BOM", "UTF-16", "CRLF", "spelling", "order"],
+)
+def test_other_ways_to_save_a_manifest(tmp_path, data):
+    (tmp_path / "mine.toml").write_bytes(data)
+    assert read_manifest(tmp_path / "mine.toml") == PRO
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("version = 1", "", "version is missing"),
+        ("version = 1", "version = 2\nnovelty = 1", "version is 2"),
+        ("hidden = 7168", "", "hidden must be a positive integer, but is missing"),
+        ("7168", '"7168"', "hidden must be a positive integer, but is '7168'"),
+        ("7168", "7184", "hidden must be a multiple of 128"),
+        ("3072", "3088", "experts.intermediate must be a multiple of 32"),
+        ("intermediate", "intermedate", "experts.intermedate is unknown; did you mean intermediate"),
+        ("[indexer]", "[index]", "index is unknown; did you mean indexer"),
+        ("[head]", "[[head]]", "head must be a table"),
+        ("vocabulary = 129280", "", "head.vocabulary must be a positive integer, but is missing"),
+        ("count = 384", "count = true", "experts.count must be a positive integer"),
+        ("count = 384", "count = 4", "experts.top_k must be at most 4"),
+        ("count = 384", "count = 384\nbias = 1", "experts.bias must be true or false"),
+        ('"nvfp4"', '"int4"', "experts.formats must be"),
+        ("heads = 64", "heads = 48", "indexer.heads must be 32 or 64"),
+        ("top_k = 1024", "top_k = 4096", "indexer.top_k must be at most 2048"),
+        ("streams = 4", "streams = 0", "mhc.streams must be a positive integer"),
+        ("streams = 4", "streams: 4", "not valid TOML.*line 12"),
+        (TEXT[TEXT.index("[experts]") :], "", "describes nothing"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_names_the_file_and_the_key(tmp_path, old, new, message):
+    (tmp_path / "mine.toml").write_text(TEXT.replace(old, new))
+    with pytest.raises(ValueError, match=f"mine.toml.*{message}"):
+        read_manifest(str(tmp_path / "mine.toml"))
+
+
+@pytest.mark.parametrize("name", ["v4-max", ""])
+def test_an_unknown_name_lists_the_known_ones(name):
+    with pytest.raises(FileNotFoundError, match="gpt-oss, v4-flash, v4-pro"):
+        read_manifest(name)
+
+
+def test_a_checkpoint_needs_only_its_config(tmp_path):
+    config = {
+        "expert_dtype": "fp4",
+        "hidden_size": 7168,
+        "moe_intermediate_size": 3072,
+        "n_routed_experts": 384,
+        "num_experts_per_tok": 6,
+        "hc_mult": 4,
+        "index_n_heads": 64,
+        "index_topk": 1024,
+        "vocab_size": 129280,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = Manifest(7168, ExpertShapes(("mxfp4",), 3072, 384, 6), 4, IndexerShapes(64, 1024), 129280)
+    assert read_manifest(tmp_path) == read_manifest(tmp_path / "config.json") == expected
