@@ -9,7 +9,7 @@ import typer
 
 from dsv4_cute.cli.options import Compute, Jobs
 from dsv4_cute.cli.output import AsJson, print_json, print_table
-from dsv4_cute.jit import cache, gpu_of
+from dsv4_cute.jit import KernelSpec, cache, gpu_of
 from dsv4_cute.jit.inventory import survey
 from dsv4_cute.jit.runtime import current_gpu
 from dsv4_cute.jit.toolchain import default_cuda, installed_version
@@ -73,7 +73,7 @@ def _caches() -> list[dict[str, Any]]:
 def _operations(model: Manifest, device: torch.device, compute: str | None, jobs: int | None) -> list[dict[str, Any]]:
     gpu = gpu_of(device)
     by_operation: dict[str, list[Trial]] = collections.defaultdict(list)
-    kernels = set()
+    kernels: set[KernelSpec] = set()
     for trial in plan_trials(model, gpu, compute):
         by_operation[trial.workload.operation].append(trial)
         kernels |= trial.kernels
