@@ -19,7 +19,6 @@ CASES = {
     "NVFP4, bf16 rows": (quantize_nvfp4, "bf16"),
     "MXFP4, bf16 rows": (quantize_mxfp4, "bf16"),
     "MXFP4, FP8 rows": (quantize_mxfp4, "fp8"),
-    "NVFP4, NVFP4 rows": (quantize_nvfp4, "fp4"),
 }
 
 

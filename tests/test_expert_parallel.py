@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from dsv4_cute import load_experts, run_moe
 from dsv4_cute.integrations.expert_parallel import ExpertParallelMoE, local_experts
+from examples import expert_parallel as example
 from tests.support.checkpoints import LAYER, make_sample, random_routing
 from tests.support.compare import assert_rows_close, assert_same_bits
 from tests.support.graphs import capture
@@ -31,6 +32,8 @@ def rank_main(rank, folder, batches):
             layer(x, ids, weights),
             layer(x, ids, weights, token_counts=counts),
         ]
+
+    example.run(folder, LAYER, torch.device("cpu"))  # exits if its own check fails
 
     pair = dist.new_group([2, 3])
     if rank in (2, 3):
