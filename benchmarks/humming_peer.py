@@ -28,7 +28,7 @@ def packed_layer(mode: str, weights: Weights) -> Any:
     experts, n, k = weights.shape
     tensors = {"weight": weights.codes.view(torch.int32), "weight_scale": weights.scales}
     if isinstance(weights, Nvfp4Tensor):
-        tensors["weight_scale_2"] = weights.global_scale.view(experts, 1)
+        tensors["weight_scale_2"] = weights.global_scale.view(experts)
     layer = HummingLayer(
         n,
         k,
