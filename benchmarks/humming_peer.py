@@ -1,6 +1,8 @@
 """Humming's grouped GEMM (humming-kernels 0.1.21.post1) on the same operands as ours."""
 
+import functools
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -51,9 +53,9 @@ class HummingGemm:
         from humming.tune import get_heuristics_config
 
         self.layer = packed_layer(mode, weights)
-        row_counts = list(row_counts)
-        ranges = get_heuristics_config(self.layer.humming_config, gemm_type=_GEMM_TYPE)
-        needed = [entry for entry in ranges if any(entry[0] < rows <= entry[1] for rows in row_counts)]
+        # By default it spends seconds on choosing for every count, in steps of 8, and then compiles them all.
+        choose = functools.partial(get_heuristics_config, self.layer.humming_config, gemm_type=_GEMM_TYPE)
+        needed = [[rows - 1, rows, choose(shape_m=math.ceil(rows / 8) * 8)] for rows in sorted(set(row_counts))]
         self.options = {"compute_config": json.dumps({"gemm_type": _GEMM_TYPE}), "tuning_config": json.dumps(needed)}
 
     def call(self, x: Rows, counts: torch.Tensor, out: torch.Tensor) -> Callable[[], object]:

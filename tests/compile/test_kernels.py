@@ -1,6 +1,7 @@
 """Every kernel family compiles for its chips, without spills, serialized wgmma or too much shared memory."""
 
 import ast
+import functools
 import json
 import os
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 
 from dsv4_cute.jit.build import build_all
 from dsv4_cute.jit.key import spec_from_json
+from dsv4_cute.warming.kernel_lists import model_kernels
+from dsv4_cute.warming.manifest import built_in_models, read_manifest
 from tests.compile.machine_code import faults_of
 
 pytestmark = pytest.mark.compiler
@@ -59,8 +62,12 @@ def dry_run(tmp_path_factory):
     return {spec_from_json(*kernel) for kernel in found["kernels"]}, found["problems"], done.stdout
 
 
+@functools.cache
 def warmed(arch):
-    return set()
+    """What the built-in models launch on this chip."""
+    modes = [None, "fp4"] if arch == "sm_100a" and any(name.startswith("sm100.") for name in FAMILIES) else [None]
+    models = map(read_manifest, built_in_models())
+    return {spec for model in models for mode in modes for spec in model_kernels(model, arch, compute=mode)}
 
 
 def most_varied(specs, count):
