@@ -86,6 +86,11 @@ def main() -> None:
     modules = {name: [with_backend(layer.mlp.experts, name) for layer in model.model.layers] for name in backends}
 
     print(f"{arguments.layers} layers of V4-Flash on {harness.card()}")
+    start = time.perf_counter()
+    for first_call in expert_calls(modules[OURS], model.config, 1):
+        first_call()
+    torch.cuda.synchronize()
+    print(f"packing: {(time.perf_counter() - start) / arguments.layers:.1f} s a layer")
     table = harness.Table({"backend": "", "batch": "", "tokens/s": ".1f", "experts, us a layer": ".0f"}, 10)
     for batch in BATCHES:
         calls = {name: expert_calls(modules[name], model.config, batch) for name in backends}

@@ -87,6 +87,7 @@ def load(folder, device, implementation, dequantize, **options):
         experts_implementation=implementation,
         output_loading_info=True,
         **({"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)} if dequantize else {}),
+        **({"device_map": device} if torch.device(device).type == "cuda" else {}),
         **options,
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
@@ -97,17 +98,12 @@ def load(folder, device, implementation, dequantize, **options):
     return model.to(device)
 
 
-@pytest.fixture
-def _fp4_on_any_device(monkeypatch):
-    """Without a GPU, transformers dequantizes whatever it is asked."""
-    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
-    monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
-
-
-@pytest.mark.usefixtures("_fp4_on_any_device")
 @pytest.mark.parametrize("loaded_as", ["fp4", "dequantized"])
 @torch.no_grad()
-def test_generates_as_with_dequantized_experts(loaded_as, release, device):
+def test_generates_as_with_dequantized_experts(loaded_as, release, device, monkeypatch):
+    if loaded_as == "fp4" and device.type != "cuda":  # without a GPU, transformers would dequantize all the same
+        quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
     model = load(release, device, "dsv4_cute", dequantize=loaded_as == "dequantized")
     experts = model.model.layers[0].mlp.experts
     assert experts.gate_up_proj.dtype == (torch.int8 if loaded_as == "fp4" else torch.bfloat16)

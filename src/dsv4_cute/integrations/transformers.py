@@ -20,7 +20,7 @@ __all__ = ["register"]
 _NAME = "dsv4_cute"
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 _QUANTIZERS: dict[str, Any] = {"nvfp4": quantize_nvfp4, "mxfp4": quantize_mxfp4}
-_FORMATS_OF_COMPUTE = {"bf16": (None, "mxfp4", "nvfp4"), "fp8": (None, "mxfp4"), "fp4": ("nvfp4",)}
+_FORMATS_OF_COMPUTE = {"bf16": (None, "mxfp4", "nvfp4"), "fp8": (None, "mxfp4")}
 
 # A module's flags that the kernels cannot honour, each with the value that they can.
 _FIXED_FLAGS = {
@@ -42,7 +42,7 @@ def register(*, compute: str = "bf16", quantize: str | None = None) -> None:
     "mxfp4", which rounds them.
     """
     if compute not in _FORMATS_OF_COMPUTE:
-        raise ValueError(f'compute must be "bf16", "fp8" or "fp4", but is {compute!r}')
+        raise ValueError(f'compute must be "bf16" or "fp8", but is {compute!r}')
     if quantize not in _FORMATS_OF_COMPUTE[compute]:
         allowed = " or ".join(map(repr, _FORMATS_OF_COMPUTE[compute]))
         raise ValueError(f"with compute={compute!r}, quantize must be {allowed}, but is {quantize!r}")
