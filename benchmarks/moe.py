@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import harness
 from benchmarks.gemm_cases import MODES, SWIGLU_LIMIT, TOP_K, Gemm, Weights, random_weights
-from benchmarks.humming_peer import HummingGemm
+from benchmarks.humming_peer import packed_layer
 from dsv4_cute import Experts, Nvfp4Tensor, PackedWeights, SwiGLU, moe_workspace_bytes, pack_weights, run_moe
 from dsv4_cute.ops.moe import carve_workspace, expected_rows, launch_experts
 from dsv4_cute.ops.routing import launch_route
@@ -44,7 +44,7 @@ class Layer(NamedTuple):
         return Experts(*packed, SwiGLU(SWIGLU_LIMIT))
 
     def peer_gemms(self, mode: str, weights: list[Weights]) -> list[Any]:
-        return [HummingGemm(mode, self._copied(few), []).layer for few in weights]
+        return [packed_layer(mode, self._copied(few)) for few in weights]
 
     def _copied(self, few: Weights) -> Weights:
         fields = [

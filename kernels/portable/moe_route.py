@@ -24,6 +24,11 @@ FP8_GROUP = 128
 DROPPED = -1  # the expert, and the place, of a slot that no local expert serves
 
 
+def _within(index: Int32, count: Int32) -> Boolean:
+    """Not one unsigned comparison: the DSL compares as signed whatever comes from a tensor's shape, even as Uint32."""
+    return (index >= 0) & (index < count)
+
+
 class Route:
     """Block (i, j) sorts the slots of the i-th run of tokens, a slot a thread, and copies the j-th share of their rows.
 
@@ -167,13 +172,13 @@ class Route:
             for i in cutlass.range_constexpr(in_flight):
                 local[i] = found[i]
             if map_words != 0:
-                known = Uint32(expert_map.shape[0] >> (map_words - 1))
+                known = expert_map.shape[0] >> (map_words - 1)
                 for i in cutlass.range_constexpr(in_flight):
-                    local[i] = load_index(expert_map.iterator, found[i], map_words, Uint32(found[i]) < known)
+                    local[i] = load_index(expert_map.iterator, found[i], map_words, _within(found[i], known))
             for i in cutlass.range_constexpr(in_flight):
-                if Uint32(local[i]) < Uint32(experts):
+                if _within(local[i], experts):
                     count_in_shared(counts.iterator + (local[i] + (1 - wrapped[i]) * self.capacity))
-            if (start == 0) & (Uint32(local[0]) < Uint32(experts)):
+            if (start == 0) & _within(local[0], experts):
                 own = local[0]
         return own
 

@@ -16,7 +16,7 @@ MAX_TOP_K = 256  # a block of the sort has a thread for each slot of a token
 _FEW_TOKENS = 128
 _ROUTE_THREADS = {True: 256, False: 1024}
 _ROUTE_VECTORS = {True: 1, False: 4}
-_SUM_VECTORS = {True: 1, False: 4}
+_SUM_VECTORS = {True: 1, False: 2}
 _SUM_IN_FLIGHT = {True: 8, False: 2}
 _COLUMNS_A_VECTOR = 256  # 16 bytes in each lane of a warp
 
