@@ -7,25 +7,17 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float16, Float32, Int16, Int32, Uint8, const_expr, range_constexpr
+from cutlass import Float32, Int16, Int32, Uint8, const_expr
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows
-from dsv4_cute.kernels.common.ptx.fp8_weight import encode_e4m3, encoding_error, nearest_integer
+from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan, multiply, pack_e4m3, unpack_e4m3
+from dsv4_cute.kernels.common.ptx.fp8_mma import encode_int4
+from dsv4_cute.kernels.common.reduce import abs_max, lanes_max
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES
 
 GROUP = 128
 WARPS = 4
-E4M3_MAX, INT4_MAX = 448.0, 7
-
-
-def largest_bits(values: list[Float32], so_far: Int32) -> Int32:
-    """Magnitudes order as their bits do, and a NaN above them all, so an integer maximum does not lose it."""
-    for value in values:
-        so_far = cutlass.max(so_far, value.bitcast(Int32) & 0x7FFFFFFF)
-    return so_far
-
-
-def warp_amax(bits: Int32) -> Float32:
-    return cute.arch.warp_redux_sync(bits, "max").bitcast(Float32)
+E4M3_MAX, INT4_MAX = 448.0, 7.0
 
 
 def lane_values(row: cute.Tensor, group: Int32) -> list[Float32]:
@@ -35,7 +27,7 @@ def lane_values(row: cute.Tensor, group: Int32) -> list[Float32]:
 
 class QuantizeFp8Weight:
     def __init__(self, dtype: str, residual: bool) -> None:
-        self.dtype = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32}[dtype]
+        self.dtype = FLOAT_TYPES[dtype]
         self.residual = residual
 
     def arguments(self) -> tuple[Any, ...]:
@@ -62,10 +54,10 @@ class QuantizeFp8Weight:
         row = cute.arch.block_idx()[0] * WARPS + cute.arch.make_warp_uniform(cute.arch.warp_idx())
         cute.arch.griddepcontrol_wait()
         if row < w.shape[0]:
-            bits = Int32(0)
+            amax = Float32(0)
             for group in cutlass.range(groups, unroll=4):
-                bits = largest_bits(lane_values(w[row, None], group), bits)
-            scale = warp_amax(bits) / E4M3_MAX
+                amax = max_keeping_nan(amax, abs_max(lane_values(w[row, None], group)))
+            scale = lanes_max(amax) / E4M3_MAX
             if scale == 0:
                 scale = Float32(1)
             if lane == 0:
@@ -73,15 +65,13 @@ class QuantizeFp8Weight:
 
             for group in cutlass.range(groups, unroll=1):
                 exact = lane_values(w[row, None], group)
-                word = encode_e4m3([value / scale for value in exact])
+                word = pack_e4m3(*[value / scale for value in exact])
                 cute.recast_tensor(values[row, None], Int32)[group * 32 + lane] = word
                 if const_expr(self.residual):
-                    errors = [encoding_error(exact[i], word, i, scale) for i in range(4)]
-                    step = warp_amax(largest_bits(errors, Int32(0))) / Float32(INT4_MAX)
-                    nibbles = Int32(0)
-                    for i in range_constexpr(4):
-                        code = cutlass.min(cutlass.max(nearest_integer(errors[i] / step), -INT4_MAX), INT4_MAX)
-                        nibbles |= (code & 15) << 4 * i
+                    rounded = [multiply(value, scale) for value in unpack_e4m3(word)]  # not fused, as in the reference
+                    errors = [exact[i] - rounded[i] for i in range(4)]
+                    step = lanes_max(abs_max(errors)) / INT4_MAX
+                    nibbles = encode_int4([error / step for error in errors])
                     cute.recast_tensor(residual[row, None], Int16)[group * 32 + lane] = Int16(nibbles)
                     if lane == 0:
                         steps[row, group] = step

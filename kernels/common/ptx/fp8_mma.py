@@ -1,4 +1,4 @@
-"""Warp-level products on FP8 and INT4 weights. Operands are 32-bit words, as they lie in memory."""
+"""FP8 and INT4 weights, and warp-level products on them. Operands are 32-bit words, as they lie in memory."""
 
 from collections.abc import Sequence
 
@@ -24,6 +24,12 @@ def int4_to_bf16(word: Int32) -> list[Int32]:
         "mov.b32 bias, 0x43084308; sub.rn.bf16x2 $0, v, bias;}}"
     )
     return [pure(text.format(0x0400 + 0x0101 * byte), Int32, word, word >> 4) for byte in range(4)]
+
+
+def encode_int4(values: Sequence[Float32]) -> Int32:
+    """Two's-complement nibbles, the first lowest: to nearest, ties to even, within 7 either way, and 0 for NaN."""
+    text = "{.reg .s32 q; cvt.rni.s32.f32 q, $1; max.s32 q, q, -7; min.s32 q, q, 7; and.b32 $0, q, 15;}"
+    return sum(pure(text, Int32, value) << 4 * i for i, value in enumerate(values))
 
 
 def _mma(shape: str, kind: str, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:

@@ -11,6 +11,7 @@ from dsv4_cute.formats.fp8_weight import Fp8Weight, check_columns, row_slabs
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, count_groups
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.ops.dispatch import dense, is_dense, opaque
+from dsv4_cute.ops.rows import TYPE_NAMES
 from dsv4_cute.reference import fp8_gemv as reference
 
 _WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -152,8 +153,7 @@ def _gemv_spec(fp8_rows: bool, residual: bool, wide: bool) -> KernelSpec:
 
 
 def _quantizer_spec(dtype: torch.dtype, residual: bool) -> KernelSpec:
-    name = str(dtype).removeprefix("torch.")
-    return kernel_spec("portable.quantize_fp8_weight.QuantizeFp8Weight", dtype=name, residual=residual)
+    return kernel_spec("portable.quantize_fp8_weight.QuantizeFp8Weight", dtype=TYPE_NAMES[dtype], residual=residual)
 
 
 def _detached(tensor: Any) -> Any:
