@@ -84,7 +84,7 @@ def fp8_gemv(
         check_tensor("out, to match out_dtype,", out, (out_dtype,))
         check_tensor("out", out, (out_dtype,), (rows.shape[0], outputs), device)
     fields = weight.values, weight.row_scales, weight.block_scales, weight.residual, weight.residual_scales
-    _multiply(_detached(rows), _detached(x_scales), *[_detached(field) for field in fields], _detached(out))
+    _multiply(*[_detached(tensor) for tensor in (rows, x_scales, *fields, out)])
     return out
 
 
