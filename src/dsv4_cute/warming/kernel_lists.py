@@ -7,6 +7,7 @@ from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import LAYOUTS, PackedWeights
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.dequantize import dequantize_kernels
+from dsv4_cute.ops.expert_scales import expert_scales_kernels
 from dsv4_cute.ops.fp8_gemv import fp8_gemv_kernels, quantize_fp8_weight_kernels
 from dsv4_cute.ops.grouped_gemm import grouped_gemm_kernels
 from dsv4_cute.ops.indexer import indexer_kernels
@@ -77,7 +78,7 @@ def _expert_kernels(
 ) -> set[KernelSpec]:
     # A rank may hold any number of the experts, down to the one shared expert.
     counts = {experts.count, *(1 << bit for bit in range(experts.count.bit_length()))}
-    specs: set[KernelSpec] = set()
+    specs = expert_scales_kernels(arch) if "nvfp4" in experts.formats else set()  # for `compat`
     for format, mode in expert_modes(experts, compute):
         slices = {len(shard_columns(experts.intermediate, format, mode, rank, tp)) for rank in range(tp)}
         specs = specs.union(

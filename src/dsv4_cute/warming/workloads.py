@@ -15,7 +15,9 @@ from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.packed import PackedWeights, pack_weights
 from dsv4_cute.formats.swiglu import SwiGLU
+from dsv4_cute.formats.swizzle import TILE_ROWS, padded_shape
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
+from dsv4_cute.ops.expert_scales import gather_expert_scales
 from dsv4_cute.ops.fp8_gemv import fp8_gemv, quantize_fp8_weight
 from dsv4_cute.ops.grouped_gemm import run_grouped_gemm
 from dsv4_cute.ops.indexer import indexer_scores, indexer_topk
@@ -106,6 +108,8 @@ def workloads(model: Manifest, *, compute: str | None = None) -> Iterator[Worklo
         yield from forms(_run_grouped_gemm, 6e-3, **weights, rows=rows, down=both)
         # With FP8 the two sides round the intermediate rows apart.
         yield from forms(_run_moe, 3e-2 if mode == "fp8" else 1e-2, **weights, rows=(BF16, FP16), weights=FLOAT_TYPES)
+    if model.experts and "nvfp4" in model.experts.formats:
+        yield from forms(_gather_expert_scales, 0, offsets=(torch.int32, torch.int64))
     if model.streams:
         # A last-bit difference can move a value to the next 4-bit code.
         yield from forms(_mhc_rmsnorm_quantize_nvfp4, 5e-2, gates=(BF16, FP32), weight=(BF16, FP32))
@@ -169,6 +173,12 @@ def _run_moe(
     ids = inputs.integers(0, model.experts.count, *slots, dtype=torch.int32)
     experts = _experts(model, inputs, format, compute)
     return run_moe(inputs.rows(rows, tokens, model.hidden), experts, ids, (32 * inputs.scales(*slots)).to(weights))
+
+
+def _gather_expert_scales(model: Manifest, inputs: Inputs, tokens: int, offsets: torch.dtype) -> Any:
+    ends, blocks = torch.tensor([tokens // 3, tokens], dtype=offsets).to(inputs.device), model.hidden // 16
+    swizzled = inputs.integers(0, 256, *padded_shape(tokens + TILE_ROWS, blocks))
+    return gather_expert_scales(swizzled, ends, [inputs.scales(2)], tokens, blocks)
 
 
 def _mhc_rmsnorm_quantize_nvfp4(
