@@ -161,7 +161,7 @@ class QuantizeFp8AnyGroup:
         self, x: cute.Tensor, values: cute.Tensor, scales: cute.Tensor, power_of_two: Int32, group: Int32, stream: Any
     ) -> None:
         self.kernel(x, values, scales, power_of_two, group).launch(
-            grid=(blocks_for(*scales.shape, self.WARPS), 1, 1),
+            grid=(blocks_for(scales.shape[0], scales.shape[1], self.WARPS), 1, 1),
             block=(32 * self.WARPS, 1, 1),
             stream=stream,
             use_pdl=True,
