@@ -9,6 +9,7 @@ Every size is a run-time value, so one kernel serves all shapes, and its time fo
 """
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import cutlass
@@ -19,7 +20,7 @@ from dsv4_cute.kernels.common import arguments as stand_in
 from dsv4_cute.kernels.common.ptx import selection as ptx
 from dsv4_cute.kernels.portable import topk_bins as binning
 from dsv4_cute.kernels.portable import topk_cut as cutting
-from dsv4_cute.kernels.portable.topk_bins import SLOTS, WINNER_BITS, Row, Window
+from dsv4_cute.kernels.portable.topk_bins import BIN_0, CONTENDER_BITS, SLOTS, Row, Window
 from dsv4_cute.kernels.portable.topk_cut import Cut, Team
 from dsv4_cute.kernels.portable.topk_geometry import (
     BINS,
@@ -28,37 +29,39 @@ from dsv4_cute.kernels.portable.topk_geometry import (
     KEPT_CHUNK_BYTES,
     MAX_COLUMNS,
     MAX_CONTENDERS,
-    MAX_K,
     PAGE_KEYS,
     SHARED_WORDS,
 )
 
 CONTENDERS_BARRIER = 3  # after those of the mailboxes
-LANES_PER_CONTENDER = 8
+RANKERS_BARRIER = 1  # a named barrier
 
 
 class Shared(NamedTuple):
-    """Shared memory. `kept` is (word, quad, thread): two quads for each chunk that the thread keeps the bins of."""
+    """Shared memory. The warps' kept bins follow these, from `rest` on."""
 
     histogram: cute.Tensor
-    picks: cute.Tensor
+    winners: cute.Tensor
     contenders: cute.Tensor
+    merits: cute.Tensor
     mailboxes: cute.Tensor
     warp_results: cute.Tensor
     window: cute.Tensor
     cut: cute.Tensor
+    tickets: cute.Tensor
     barriers: cute.Tensor
-    kept: cute.Tensor
+    rest: cute.Pointer
 
 
 class Share(NamedTuple):
-    """A warp's chunks: `first`, `first + step`, ... below `end`. It has room for the bins of the first `kept`."""
+    """A warp's chunks: `first`, `first + step`, ... below `end`. At `room` it keeps the bins of the first `kept`."""
 
     warp: Int32
     first: Int32
     step: Int32
     end: Int32
     kept: Int32
+    room: cute.Pointer
 
 
 class Output(NamedTuple):
@@ -69,36 +72,49 @@ class Output(NamedTuple):
     pages: Int64
 
 
+def _shared_words(address: Int32) -> cute.Pointer:
+    return cute.make_ptr(Int32, address, cutlass.AddressSpace.smem, assumed_align=16)
+
+
 def _carve_shared_memory() -> Shared:
     # Through a shuffle, or ptxas derives the address from a slow special register again at every use.
-    address = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=128).toint()))
-    base = cute.make_ptr(Int32, address, cutlass.AddressSpace.smem, assumed_align=128)
+    base = _shared_words(cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(Int32, alignment=16).toint())))
     *offsets, end = itertools.accumulate(SHARED_WORDS.values(), initial=0)
     parts = {
         name: cute.make_tensor(base + offset, cute.make_layout(words))
         for (name, words), offset in zip(SHARED_WORDS.items(), offsets, strict=True)
     }
-    threads = cute.arch.block_dim()[0]
-    layout = cute.make_layout((4, 512, threads), stride=(1, cute.assume(4 * threads, divby=4), 4))
-    return Shared(**parts, kept=cute.make_tensor(base + end, layout))
+    return Shared(**parts, rest=base + end)
+
+
+def _warps() -> Int32:
+    return cute.arch.block_dim()[0] >> 5
+
+
+def _kept_bins(share: Share, turn: Int32) -> cute.Tensor:
+    """This lane's (4, 2) words for the warp's chunk number `turn`."""
+    address = Int32(share.room.toint()) + turn * KEPT_CHUNK_BYTES + 16 * cute.arch.lane_idx()
+    return cute.make_tensor(_shared_words(address), cute.make_layout((4, 2), stride=(1, 128)))
+
+
+def _kept_marks(share: Share, turn: Int32) -> cute.Tensor:
+    """This lane's one word. A chunk's marks are an eighth the size of its bins, and replace bins that were read."""
+    return cute.make_tensor(share.room + turn * 32 + cute.arch.lane_idx(), cute.make_layout(1))
 
 
 @cute.jit
 def read_bound(address: Int64, width: Int32, row: Int32, default: Int32) -> Int32:
-    """Entry `row` of a list of `width`-byte integers, within +-MAX_COLUMNS. A width of 0 stands for no list."""
-    bound = Int64(default)
+    """Entry `row` of a list of `width`-byte integers, at least -MAX_COLUMNS. A width of 0 stands for no list."""
+    bound, entry = default, address + Int64(row) * Int64(width)
     if width == 4:
-        bound = Int64(ptx.load_global(Int32, address + Int64(row) * 4))
+        bound = ptx.load_global(Int32, entry)
     if width == 8:
-        bound = ptx.load_global(Int64, address + Int64(row) * 8)
-    return Int32(cutlass.max(cutlass.min(bound, Int64(MAX_COLUMNS)), Int64(-MAX_COLUMNS)))
+        bound = ptx.saturate_to_int32(ptx.load_global(Int64, entry))
+    return cutlass.max(bound, -MAX_COLUMNS)
 
 
 class TopK:
     """Writes each row's best k columns in an order that repeats, and -1 in the slots that are left."""
-
-    def __init__(self, clustered: bool = True) -> None:
-        self.clustered = clustered
 
     def arguments(self) -> tuple[Any, ...]:
         rows = stand_in.size()
@@ -132,7 +148,7 @@ class TopK:
         self.kernel(scores, out, bounds, table, kept_chunks, solo_chunks, share_log2).launch(
             grid=(scores.shape[0] * cluster, 1, 1),
             block=(threads, 1, 1),
-            cluster=(cluster, 1, 1) if cutlass.const_expr(self.clustered) else None,
+            cluster=(cluster, 1, 1),
             max_number_threads=(1024, 1, 1),
             min_blocks_per_mp=1,
             smem=FIXED_SHARED_BYTES + threads // 32 * kept_chunks * KEPT_CHUNK_BYTES,
@@ -151,7 +167,6 @@ class TopK:
         solo_chunks: Int32,
         share_log2: Int32,
     ) -> None:
-        cute.arch.griddepcontrol_launch_dependents()
         starts, starts_width, ends, ends_width, settled_bounds = bounds
         block_table, table_stride, rows_per_table_row = table
         thread, cluster = cute.arch.thread_idx()[0], cute.arch.block_in_cluster_dim()[0]
@@ -159,13 +174,17 @@ class TopK:
         shared = _carve_shared_memory()
         barriers = cute.recast_ptr(shared.barriers.iterator, dtype=Int64)
         clear_histogram(shared)
+        if thread == 0:
+            shared.tickets[0] = Int32(0)
         if cluster > 1:
             if thread <= CONTENDERS_BARRIER:
                 cute.arch.mbarrier_init(barriers + thread, 1)
             cute.arch.mbarrier_init_fence()
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()  # no block sends before all barriers are set up
-        pages = block_table + Int64(row_number // rows_per_table_row) * table_stride
+        pages = block_table
+        if block_table != 0:
+            pages += Int64(row_number // rows_per_table_row) * table_stride
 
         if settled_bounds == 0:
             cute.arch.griddepcontrol_wait()
@@ -178,12 +197,14 @@ class TopK:
         chunks = (end - row.origin + (CHUNK - 1)) >> (CHUNK.bit_length() - 1)
         blocks = Int32(1)
         if chunks > solo_chunks:
-            blocks = cutlass.min(((chunks - 1) >> share_log2) + 1, cluster)
+            blocks = cutlass.min((((chunks - 1) >> share_log2) + 2) & -2, cluster)
         if rank < blocks:  # the others are sent nothing, and may leave
             warp = cute.arch.make_warp_uniform(thread >> 5)
-            share = Share(warp, warp * blocks + rank, (cute.arch.block_dim()[0] >> 5) * blocks, chunks, kept_chunks)
+            room = shared.rest + warp * kept_chunks * (KEPT_CHUNK_BYTES // 4)
+            share = Share(warp, warp * blocks + rank, _warps() * blocks, chunks, kept_chunks, room)
             team = Team(rank, blocks, shared.mailboxes.iterator, barriers)
             cute.arch.griddepcontrol_wait()
+            cute.arch.griddepcontrol_launch_dependents()
             select(row, share, team, shared, Output(out[row_number, None], given_start, pages))
 
 
@@ -202,7 +223,7 @@ def select(row: Row, share: Share, team: Team, shared: Shared, output: Output) -
     cut = count_and_cut(row, share, team, guess, Int32(0), k, scores, shared)
 
     if (cut.contenders <= MAX_CONTENDERS) & ((cut.bin > 0) | (guess.scale == binning.FLAT_SCALE)):
-        write_picks(row, team, cut, collect_picks(row, share, guess, cut, shared), shared, output)
+        write_picks(row, share, team, guess, cut, shared, output)
     else:
         zoom_into_cut(row, share, team, guess, cut, Int32(0), shared)
         select_by_merit(row, share, team, shared, output)
@@ -222,7 +243,7 @@ def select_by_merit(row: Row, share: Share, team: Team, shared: Shared, output: 
             zoom_into_cut(row, share, team, window, cut, attempt, shared)
         attempt, contenders = attempt + 1, cut.contenders
     last_window, last_cut = binning.read_merit_window(shared.window), cutting.read_cut(shared.cut)
-    write_picks(row, team, last_cut, collect_picks(row, share, last_window, last_cut, shared), shared, output)
+    write_picks(row, share, team, last_window, last_cut, shared, output)
 
 
 @cute.jit
@@ -247,7 +268,6 @@ def clear_histogram(shared: Shared) -> None:
 @cute.jit
 def count_bins(row: Row, share: Share, window: Window, scores: cute.Tensor, shared: Shared) -> None:
     """Count and keep the bins of this warp's chunks. The first chunk is in `scores` already."""
-    thread = cute.arch.thread_idx()[0]
     bins, pairs = cute.make_rmem_tensor(SLOTS, Int32), cute.make_rmem_tensor((4, 2), Int32)
     chunk, turn = share.first, Int32(0)
     while chunk < share.end:
@@ -256,11 +276,10 @@ def count_bins(row: Row, share: Share, window: Window, scores: cute.Tensor, shar
         if chunk < share.end:
             binning.load_chunk(row, chunk, scores)  # in flight while this chunk is counted
         for slot in cutlass.range_constexpr(SLOTS):
-            ptx.count(shared.histogram.iterator + bins[slot])
+            ptx.count(shared.histogram.iterator + (bins[slot] - BIN_0))
         if turn < share.kept:
             binning.pack_bins(bins, pairs)
-            for half in cutlass.range_constexpr(2):
-                shared.kept[None, 2 * turn + half, thread].store(pairs[None, half].load())
+            cute.autovec_copy(pairs, _kept_bins(share, turn))
         turn += 1
 
 
@@ -276,7 +295,7 @@ def zoom_into_cut(row: Row, share: Share, team: Team, window: Window, cut: Cut, 
         binning.find_bins(row, window, chunk, scores, bins)
         for slot in cutlass.range_constexpr(SLOTS):
             merit = ptx.merit(scores[slot], binning.column_at(row, chunk, lane, slot))
-            if (bins[slot] == cut.bin) & (merit > 0):
+            if (bins[slot] == BIN_0 + cut.bin) & (merit > 0):
                 lowest, highest = cutlass.min(lowest, merit), cutlass.max(highest, merit)
         chunk += share.step
     lowest, highest = cutting.warp_extremes(lowest, highest)
@@ -286,7 +305,7 @@ def zoom_into_cut(row: Row, share: Share, team: Team, window: Window, cut: Cut, 
     clear_histogram(shared)
     cute.arch.sync_threads()
     if share.warp == 0:
-        warp = cutlass.min(lane, (cute.arch.block_dim()[0] >> 5) - 1)
+        warp = cutlass.min(lane, _warps() - 1)
         lowest, highest = cutting.warp_extremes(extremes[warp], extremes[32 + warp])
         lowest, highest = cutting.team_extremes(team, attempt, lowest, highest)
         if lane == 0:
@@ -295,69 +314,127 @@ def zoom_into_cut(row: Row, share: Share, team: Team, window: Window, cut: Cut, 
 
 
 @cute.jit
-def reload_bins(row: Row, window: Window, chunk: Int32, pairs: cute.Tensor) -> None:
-    """For a chunk that there was no room to keep."""
+def write_picks(row: Row, share: Share, team: Team, window: Window, cut: Cut, shared: Shared, output: Output) -> None:
+    thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
+    own = mark_picks(row, share, team, window, cut, shared)
+    running = ptx.warp_prefix_sum(own)
+    if lane == 31:
+        shared.warp_results[share.warp] = running
+    cute.arch.sync_threads()  # also completes the contenders of a block that is alone
+    warp_first = cute.arch.warp_redux_sync(shared.warp_results[lane] * Int32(lane < share.warp), "add")
+    warp_end = warp_first + shared.warp_results[share.warp]
+
+    # A thread for each contender. Its score is in flight while the winners are written.
+    ranks = (team.rank == 0) & (32 * share.warp < cut.contenders)
+    column, score = Int32(0), Float32(-math.inf)
+    if ranks:
+        if team.blocks > 1:
+            if thread == 0:
+                cute.arch.mbarrier_arrive_and_expect_tx(team.barriers + CONTENDERS_BARRIER, 4 * cut.contenders)
+            cute.arch.mbarrier_wait(team.barriers + CONTENDERS_BARRIER, 0)
+        if thread < cut.contenders:
+            column = binning.column_of_place(row, shared.contenders[thread])
+            score = binning.load_score(row, column)
+
+    list_winners(row, share, window, cut, warp_first + running - own, shared)
+    cute.arch.sync_warp()
+    entry = warp_first + lane
+    while entry < warp_end:
+        write_index(output, cut.earlier_winners + entry, binning.column_of_place(row, shared.winners[entry]))
+        entry += 32
+
+    if ranks:
+        write_contender(cut, ptx.merit(score, column), shared, output)
+    if (team.rank == 0) & (cut.bin == 0):
+        slots = output.slots
+        for slot in cutlass.range(cut.winners + thread, slots.shape[0], cute.arch.block_dim()[0], unroll=1):
+            slots[slot] = Int32(-1)
+
+
+@cute.jit
+def mark_picks(row: Row, share: Share, team: Team, window: Window, cut: Cut, shared: Shared) -> Int32:
+    """Hand this thread's contenders to the first block, and keep the marks of its winners. Returns their number."""
+    pairs = cute.make_rmem_tensor((4, 2), Int32)
+    winners, chunk, turn = Int32(0), share.first, Int32(0)
+    while (chunk < share.end) & (turn < share.kept):
+        cute.autovec_copy(_kept_bins(share, turn), pairs)
+        marks = hand_in_contenders(binning.mark(pairs, cut.bin), chunk, team, cut, shared)
+        cute.arch.sync_warp()  # every lane has read the bins that the marks replace
+        _kept_marks(share, turn).fill(marks)
+        winners, chunk, turn = winners + cute.arch.popc(marks), chunk + share.step, turn + 1
+    while chunk < share.end:
+        marks = hand_in_contenders(mark_again(row, window, cut, chunk), chunk, team, cut, shared)
+        if turn < 8 * share.kept:
+            _kept_marks(share, turn).fill(marks)
+        winners, chunk, turn = winners + cute.arch.popc(marks), chunk + share.step, turn + 1
+    return winners
+
+
+@cute.jit
+def mark_again(row: Row, window: Window, cut: Cut, chunk: Int32) -> Int32:
+    """The marks of a chunk that there was no room to keep."""
     scores, bins = cute.make_rmem_tensor(SLOTS, Float32), cute.make_rmem_tensor(SLOTS, Int32)
+    pairs = cute.make_rmem_tensor((4, 2), Int32)
     binning.load_chunk(row, chunk, scores)
     binning.find_bins(row, window, chunk, scores, bins)
     binning.pack_bins(bins, pairs)
+    return binning.mark(pairs, cut.bin)
 
 
 @cute.jit
-def collect_picks(row: Row, share: Share, window: Window, cut: Cut, shared: Shared) -> Int32:
-    """List the places of this block's winners in `picks`, and of its contenders from entry MAX_K on.
-
-    Counts here are two to a word, the winners' in the low half. Returns the block's.
-    """
-    thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
-    pairs = cute.make_rmem_tensor((4, 2), Int32)
-
-    # A chunk's marks are an eighth of the size of its bins, and overwrite bins that this thread has already read.
-    counts, chunk, turn = Int32(0), share.first, Int32(0)
-    while chunk < share.end:
-        if turn < share.kept:
-            for half in cutlass.range_constexpr(2):
-                pairs[None, half].store(shared.kept[None, 2 * turn + half, thread].load())
+def hand_in_contenders(marks: Int32, chunk: Int32, team: Team, cut: Cut, shared: Shared) -> Int32:
+    """Their order may vary, since ranking decides their slots. Returns the winners' marks."""
+    left = marks & (CONTENDER_BITS * Int32(cut.bin > 0))
+    while left != 0:
+        entry = ptx.take_ticket(shared.tickets.iterator)
+        bit = ptx.highest_bit(left)
+        if team.blocks > 1:
+            to = shared.contenders.iterator + (cut.earlier_contenders + entry)
+            ptx.send(binning.place_of(chunk) + bit, to, team.barriers + CONTENDERS_BARRIER, 0)
         else:
-            reload_bins(row, window, chunk, pairs)
-        marks = binning.mark(pairs, cut.bin)
-        counts += cute.arch.popc(marks & WINNER_BITS) + (cute.arch.popc(marks & ~WINNER_BITS) << 16)
-        if turn < 8 * share.kept:
-            shared.kept[turn & 3, turn >> 2, thread] = marks
-        chunk, turn = chunk + share.step, turn + 1
+            shared.contenders[entry] = binning.place_of(chunk) + bit
+        left ^= Int32(1) << bit
+    return marks & ~CONTENDER_BITS
 
-    running = ptx.warp_prefix_sum(counts)
-    if lane == 31:
-        shared.warp_results[share.warp] = running
-    cute.arch.sync_threads()
-    warp_counts = shared.warp_results[lane]
-    earlier = running - counts + cute.arch.warp_redux_sync(warp_counts * Int32(lane < share.warp), "add")
-    block_counts = cute.arch.warp_redux_sync(warp_counts * Int32(lane < cute.arch.block_dim()[0] >> 5), "add")
 
-    next_winner, next_contender = earlier & 0xFFFF, MAX_K + (earlier >> 16)
+@cute.jit
+def list_winners(row: Row, share: Share, window: Window, cut: Cut, entry: Int32, shared: Shared) -> None:
+    """Put the places of this thread's winners in the block's list, from `entry` on."""
     chunk, turn = share.first, Int32(0)
-    while chunk < share.end:
-        found = Int32(0)
-        if turn < 8 * share.kept:
-            found = shared.kept[turn & 3, turn >> 2, thread]
-        else:
-            reload_bins(row, window, chunk, pairs)
-            found = binning.mark(pairs, cut.bin)
-        next_winner = list_places(found & WINNER_BITS, chunk, next_winner, shared)
-        next_contender = list_places(found & ~WINNER_BITS, chunk, next_contender, shared)
+    while (chunk < share.end) & (turn < 8 * share.kept):
+        entry = list_places(_kept_marks(share, turn)[0], chunk, entry, shared.winners)
         chunk, turn = chunk + share.step, turn + 1
-    cute.arch.sync_threads()
-    return block_counts
+    while chunk < share.end:
+        entry = list_places(mark_again(row, window, cut, chunk) & ~CONTENDER_BITS, chunk, entry, shared.winners)
+        chunk += share.step
 
 
 @cute.jit
-def list_places(marks: Int32, chunk: Int32, entry: Int32, shared: Shared) -> Int32:
-    """Append the marked places to `picks` from `entry` on. Returns the next free entry."""
+def list_places(marks: Int32, chunk: Int32, entry: Int32, places: cute.Tensor) -> Int32:
+    """Works from both ends, which halves the warp's wait for its fullest lane. Returns the next free entry."""
+    end = entry + cute.arch.popc(marks)
+    last = end - 1
     while marks != 0:
-        bit = ptx.highest_bit(marks)
-        shared.picks[entry] = binning.place_of(chunk) + bit
-        marks, entry = marks ^ (Int32(1) << bit), entry + 1
-    return entry
+        low_bit, high_bit = ptx.highest_bit(marks & -marks), ptx.highest_bit(marks)
+        places[entry], places[last] = binning.place_of(chunk) + low_bit, binning.place_of(chunk) + high_bit
+        marks, entry, last = marks & (marks - 1) & ~(Int32(1) << high_bit), entry + 1, last - 1
+    return end
+
+
+@cute.jit
+def write_contender(cut: Cut, merit: Int64, shared: Shared, output: Output) -> None:
+    """A contender's slot follows the winners' by the number of better contenders. Spare lanes bring a merit of 0."""
+    merits = cute.recast_tensor(shared.merits, Int64)
+    merits[cute.arch.thread_idx()[0]] = merit
+    cute.arch.barrier(barrier_id=RANKERS_BARRIER, number_of_threads=(cut.contenders + 31) & -32)
+    eights = cute.make_tensor(merits.iterator, cute.make_layout((8, MAX_CONTENDERS // 8)))
+    slot, eight = cut.winners, Int32(0)
+    while 8 * eight < cut.contenders:
+        others = eights[None, eight].load()
+        slot -= sum(Int32((merit - others[i]) >> 32) >> 31 for i in range(8))  # the sign: -1 for each better one
+        eight += 1
+    if slot < output.slots.shape[0]:  # never for a spare lane: winners and contenders together are at least k
+        write_index(output, slot, ptx.column_of(merit))
 
 
 @cute.jit
@@ -368,52 +445,3 @@ def write_index(output: Output, slot: Int32, column: Int32) -> None:
         index = page * PAGE_KEYS + (index & (PAGE_KEYS - 1))
     slots = output.slots
     slots[slot] = index
-
-
-@cute.jit
-def write_picks(row: Row, team: Team, cut: Cut, counts: Int32, shared: Shared, output: Output) -> None:
-    thread, threads, k = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], output.slots.shape[0]
-    merits, arrived = cute.recast_tensor(shared.contenders, Int64), team.barriers + CONTENDERS_BARRIER
-
-    # The last threads take the contenders, since the first have the most winners to write.
-    contender = threads - 1 - thread
-    if contender < counts >> 16:
-        column = binning.column_of_place(row, shared.picks[MAX_K + contender])
-        merit = ptx.merit(binning.load_score(row, column), column)
-        if team.blocks > 1:
-            ptx.send(merit, merits.iterator + (cut.earlier_contenders + contender), arrived, Int32(0))
-        else:
-            merits[contender] = merit
-    winner = thread
-    while winner < counts & 0xFFFF:
-        write_index(output, cut.earlier_winners + winner, binning.column_of_place(row, shared.picks[winner]))
-        winner += threads
-
-    if team.rank == 0:
-        if team.blocks > 1:
-            if thread == 0:
-                cute.arch.mbarrier_arrive_and_expect_tx(arrived, 8 * cut.contenders)
-            cute.arch.mbarrier_wait(arrived, 0)
-        else:
-            cute.arch.sync_threads()
-        rank_contenders(cut, merits, output)
-        slots, unfilled = output.slots, cut.winners + cut.contenders + thread
-        while unfilled < k:
-            slots[unfilled] = Int32(-1)
-            unfilled += threads
-
-
-@cute.jit
-def rank_contenders(cut: Cut, merits: cute.Tensor, output: Output) -> None:
-    """A contender's slot follows the winners' by the number of better contenders."""
-    thread, shift = cute.arch.thread_idx()[0], LANES_PER_CONTENDER.bit_length() - 1
-    part, contender = thread & (LANES_PER_CONTENDER - 1), thread >> shift
-    while contender - (cute.arch.lane_idx() >> shift) < cut.contenders:  # whole warps, for the shuffles
-        merit, better = merits[contender], Int32(0)
-        for other in cutlass.range(part, cut.contenders, LANES_PER_CONTENDER, unroll=4):
-            better += Int32(merits[other] > merit)
-        for step in cutlass.range_constexpr(shift):
-            better += cute.arch.shuffle_sync_bfly(better, 1 << step)
-        if (part == 0) & (contender < cut.contenders) & (cut.winners + better < output.slots.shape[0]):
-            write_index(output, cut.winners + better, ptx.column_of(merit))
-        contender += cute.arch.block_dim()[0] >> shift

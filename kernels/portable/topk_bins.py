@@ -7,6 +7,7 @@ and guessed from a sample. Later ones are linear in the merit (see `selection.me
 
 import functools
 import math
+import struct
 from typing import Any, NamedTuple
 
 import cutlass
@@ -17,6 +18,7 @@ from dsv4_cute.kernels.common.ptx import selection as ptx
 from dsv4_cute.kernels.portable.topk_geometry import BINS, CHUNK
 
 SLOTS = CHUNK // 32  # scores that a lane holds of a chunk
+BIN_0 = 0x6400  # a bin is held as the fp16 number 1024 + bin, whose bits are BIN_0 + bin
 FLAT_SCALE = 2.0**-130  # with a bias of 0.5, it keeps every finite score off bin 0
 
 
@@ -88,9 +90,8 @@ def load_chunk(row: Row, chunk: Int32, scores: cute.Tensor) -> None:
 def load_sample(row: Row, scores: cute.Tensor) -> None:
     """A quad from the middle of each 128th of the range. Each lane gets one from every quarter."""
     length, lane = row.end - row.start, cute.arch.lane_idx()
-    middles = [row.start + ptx.high_product(length, (2 * (32 * quarter + lane) + 1) << 24) for quarter in range(4)]
-    first = middles[0] & -4
-    _load_quads(row, first, [(middle & -4) - first for middle in middles], length >= 1024, scores)
+    first = (row.start + ptx.high_product(length, (2 * lane + 1) << 24)) & -4
+    _load_quads(row, first, [quarter * ((length >> 2) & -4) for quarter in range(4)], length >= 1024, scores)
 
 
 def _ordered(bits: Int32) -> Int32:
@@ -116,15 +117,17 @@ def guess_window(row: Row, k: Int32, sample: cute.Tensor, words: cute.Tensor) ->
     never = Float32(-math.inf)
     spaced = [ptx.larger(sample[4 * quad], never) for quad in range(4)]
     best_of_4 = functools.reduce(ptx.larger, spaced)
-    rest = [ptx.larger(ptx.larger(sample[4 * q + 1], sample[4 * q + 2]), sample[4 * q + 3]) for q in range(4)]
-    best_of_16 = functools.reduce(ptx.larger, rest, best_of_4)
+    best_of_8 = functools.reduce(ptx.larger, [sample[slot] for slot in range(2, SLOTS, 4)], best_of_4)
+    best_of_16 = ptx.larger(best_of_8, functools.reduce(ptx.larger, [sample[slot] for slot in range(1, SLOTS, 2)]))
     worst_of_4 = -functools.reduce(ptx.larger, [_choose(score > never, -score, never) for score in spaced])
 
     # Rows are often masked with -inf, so their length is judged from the sample too.
     eligible = cute.arch.warp_redux_sync(sum(Int32(score > never) for score in spaced), "add")
     length = Float32(row.end - row.start) * Float32(eligible) * (1 / 128)
-    short, long = length < 5.0 * Float32(k), length >= 14.0 * Float32(k)
-    lane_low = _choose(short, worst_of_4, _choose(long, best_of_16, best_of_4))
+    short = length < 5.0 * Float32(k)
+    lane_low = _choose(short, worst_of_4, best_of_4)
+    lane_low = _choose(length >= 7.0 * Float32(k), best_of_8, lane_low)
+    lane_low = _choose(length >= 14.0 * Float32(k), best_of_16, lane_low)
     low_key = cute.arch.warp_redux_sync(_key(_choose(lane_low > never, lane_low, math.inf)), "min")
 
     # The runner-up among the lanes stands for the top, so that one outlier does not stretch the window.
@@ -153,32 +156,38 @@ def write_merit_window(lowest: Int64, highest: Int64, words: cute.Tensor) -> Non
 def find_bins(row: Row, window: Window, chunk: Int32, scores: cute.Tensor, bins: cute.Tensor) -> None:
     for slot in range(SLOTS):
         if isinstance(window, ScoreWindow):
-            bins[slot] = ptx.linear_bin(scores[slot], window.scale, window.bias, BINS - 1)
+            bins[slot] = ptx.linear_step(scores[slot], window.scale, window.bias, BIN_0, BINS - 1)
         else:
             excess = ptx.merit(scores[slot], column_at(row, chunk, cute.arch.lane_idx(), slot)) - window.low
             steps = cutlass.min(excess >> Int64(window.shift), Int64(BINS - 2))
-            bins[slot] = _choose(excess < 0, Int32(0), Int32(steps) + 1)
+            bins[slot] = BIN_0 + _choose(excess < 0, Int32(0), Int32(steps) + 1)
 
 
 def pack_bins(bins: cute.Tensor, pairs: cute.Tensor) -> None:
-    """Two bins to a word: slots i and i + 8."""
-    for i in range(SLOTS // 2):
-        pairs[i] = bins[i] + bins[i + SLOTS // 2] * 0x10000
+    """Two bins to a word, in `pairs` (4, 2): word (i, half) has slots 8 * half + i and 4 more."""
+    for half in range(2):
+        for i in range(4):
+            pairs[i, half] = bins[8 * half + i] + bins[8 * half + i + 4] * 0x10000
 
 
-# A lane's marks for one chunk are one word. Slots i and i + 8 set bits i and i + 16 if they are above the cut's bin,
-# and the bits 8 higher if they are in it.
-WINNER_BITS = 0x00FF00FF
+# A lane's marks for a chunk are one word. Slot s sets bit 2s if it is in the cut's bin, and bit 2s + 1 if it is above.
+CONTENDER_BITS = 0x55555555
+
+
+def _twice(value: float) -> int:
+    """A word whose halves both hold `value` as fp16."""
+    return struct.unpack("<i", struct.pack("<ee", value, value))[0]
 
 
 def mark(pairs: cute.Tensor, cut_bin: Int32) -> Int32:
-    cut_pair = cut_bin * 0x10001
-    contender_pair = _choose(cut_bin > 0, cut_pair, -1)  # bin 0 has no contenders: it holds what cannot be picked
-    winners = contenders = Int32(0)
-    for i in range(SLOTS // 2):
-        winners |= ptx.compare_halves("gt", pairs[i], cut_pair) & (0x10001 << i)
-        contenders |= ptx.compare_halves("eq", pairs[i], contender_pair) & (0x10001 << i)
-    return winners | contenders << 8
+    """clamp((bin - cut + 1) / 2) is 0, 1/2 or 1. Four of those, weighted and added to 1024, make a byte of marks."""
+    bias = ptx.fma_halves((BIN_0 + cut_bin) * 0x10001, _twice(-0.5), _twice(0.5))
+    sums = [Int32(_twice(1024))] * 2
+    for half in range(2):
+        for i in range(4):
+            side = ptx.fma_halves(pairs[i, half], _twice(0.5), bias, saturate=True)
+            sums[half] = ptx.fma_halves(side, _twice(2 * 4**i), sums[half])
+    return Int32(cute.arch.prmt(sums[0], sums[1], 0x6420))
 
 
 def place_of(chunk: Int32) -> Int32:
@@ -187,4 +196,4 @@ def place_of(chunk: Int32) -> Int32:
 
 
 def column_of_place(row: Row, place: Int32) -> Int32:
-    return column_at(row, (place >> 10) & 0x3FFFFF, (place >> 5) & 31, (place & 7) | (place & 16) >> 1)
+    return column_at(row, (place >> 10) & 0x3FFFFF, (place >> 5) & 31, (place >> 1) & 15)

@@ -12,10 +12,11 @@ from dsv4_cute.kernels.portable.topk_geometry import MAX_CLUSTER
 # A mailbox and a barrier for each kind of message. Using them in turn makes reuse safe: a block sends one kind again
 # only after it has had the next kind from every block, and each of those had finished with the first.
 GROUP_COUNTS, BIN_COUNTS, EXTREMES = range(3)
+COUNT_CAP = 0xFFFF // MAX_CLUSTER  # more than k, so a count above it decides nothing else
 
 
 class Team(NamedTuple):
-    """The first `blocks` blocks of a cluster, which share a row. This one is number `rank`."""
+    """The first `blocks` blocks of a cluster, which share a row: one, or an even number. This one is number `rank`."""
 
     rank: Int32
     blocks: Int32
@@ -38,17 +39,28 @@ def read_cut(words: cute.Tensor) -> Cut:
 
 
 @cute.jit
-def _gather(team: Team, kind: cutlass.Constexpr, attempt: Int32, word: Int32) -> cute.Tensor:
-    """One warp of each block calls this. Returns every such lane's word, as (block, lane)."""
+def _gather(team: Team, kind: cutlass.Constexpr, attempt: Int32, word: Int32, later_word: Int32) -> cute.Tensor:
+    """One warp of each block calls this. Returns every such lane's word, as (block, lane).
+
+    Blocks of higher rank than the sender get its `later_word` instead.
+    """
     lane = cute.arch.lane_idx()
-    mailbox = team.mailboxes + kind * MAX_CLUSTER * 32
-    for block in cutlass.range(team.blocks, unroll=2):
-        ptx.send(word, mailbox + team.rank * 32 + lane, team.barriers + kind, block)
+    mailbox, barrier = team.mailboxes + kind * MAX_CLUSTER * 32, team.barriers + kind
+    for pair in cutlass.range(team.blocks >> 1, unroll=1):
+        for i in cutlass.range_constexpr(2):
+            message = Int32(cutlass.select_(2 * pair + i > team.rank, later_word, word))
+            ptx.send(message, mailbox + team.rank * 32 + lane, barrier, 2 * pair + i)
     if lane == 0:
-        cute.arch.mbarrier_arrive_and_expect_tx(team.barriers + kind, team.blocks * 128)
-    cute.arch.mbarrier_wait(team.barriers + kind, attempt & 1)
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, team.blocks * 128)
+    cute.arch.mbarrier_wait(barrier, attempt & 1)
     cute.arch.sync_warp()
     return cute.make_tensor(mailbox, cute.make_layout((MAX_CLUSTER, 32), stride=(32, 1)))
+
+
+def _tree_sum(values: list[Int32]) -> Int32:
+    while len(values) > 1:
+        values = [sum(values[i + 1 : i + 3], values[i]) for i in range(0, len(values), 3)]
+    return values[0]
 
 
 @cute.jit
@@ -60,12 +72,11 @@ def _descend(team: Team, kind: cutlass.Constexpr, attempt: Int32, own: Int32, wa
     lane = cute.arch.lane_idx()
     total, earlier = own, Int32(0)
     if team.blocks > 1:
-        counts = _gather(team, kind, attempt, own)
-        total = Int32(0)
-        for block in cutlass.range(team.blocks, unroll=4):
-            if block == team.rank:
-                earlier = total
-            total += counts[block, lane]
+        # One sum gives the team's count in its low half, and that of the earlier blocks in its high half.
+        capped = cutlass.min(own, COUNT_CAP)
+        counts = _gather(team, kind, attempt, capped, capped * 0x10001)
+        both = _tree_sum([counts[block, lane] * Int32(block < team.blocks) for block in range(MAX_CLUSTER)])
+        total, earlier = both & 0xFFFF, both >> 16 & 0xFFFF
     running = ptx.warp_prefix_sum(total)
     found = cute.arch.popc(cute.arch.vote_ballot_sync((running < wanted) & (lane < 31)))
     above, within = cute.arch.shuffle_sync(running - total, found), cute.arch.shuffle_sync(total, found)
@@ -78,10 +89,8 @@ def find_cut(team: Team, attempt: Int32, k: Int32, histogram: cute.Tensor, words
     """One warp of each block finds the group of 32 bins, then the bin, and writes the `Cut`."""
     lane = cute.arch.lane_idx()
     quads = cute.make_tensor(histogram.iterator, cute.make_layout((4, 8, 32)))
-    group_count = Int32(0)
-    for i in cutlass.range_constexpr(8):
-        quad = quads[None, (i + lane) & 7, 31 - lane].load()  # each lane starts in other banks
-        group_count += quad[0] + quad[1] + quad[2] + quad[3]
+    loaded = [quads[None, i ^ (lane & 7), 31 - lane].load() for i in range(8)]  # each lane starts in other banks
+    group_count = _tree_sum([quad[i] for quad in loaded for i in range(4)])
     skipped, above, _, earlier, _ = _descend(team, GROUP_COUNTS, attempt, group_count, k)
 
     highest = 32 * (31 - skipped) + 31
@@ -111,8 +120,8 @@ def team_extremes(team: Team, attempt: Int32, lowest: Int64, highest: Int64) -> 
         value = lowest
         if lane >= 2:
             value = highest
-        words = _gather(team, EXTREMES, attempt, Int32(value >> Int64(32 * (lane & 1))))
-        values = cute.recast_tensor(words, Int64)
+        word = Int32(value >> Int64(32 * (lane & 1)))
+        values = cute.recast_tensor(_gather(team, EXTREMES, attempt, word, word), Int64)
         for block in cutlass.range(team.blocks, unroll=1):
             lowest, highest = cutlass.min(lowest, values[block, 0]), cutlass.max(highest, values[block, 1])
     return lowest, highest

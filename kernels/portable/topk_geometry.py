@@ -12,13 +12,15 @@ MAX_CONTENDERS = 256  # the most scores of the cut's bin that are ranked pair by
 # Shared memory, in 32-bit words and in this order. The kept bins follow, and their size is chosen at launch.
 SHARED_WORDS = {
     "histogram": BINS,
-    "picks": MAX_K + MAX_CONTENDERS,
-    "contenders": 2 * MAX_CONTENDERS,
+    "winners": MAX_K,
+    "contenders": MAX_CONTENDERS,
+    "merits": 2 * MAX_CONTENDERS,
     "mailboxes": 3 * MAX_CLUSTER * 32,
     "warp_results": 4 * 32,
     "window": 8,
     "cut": 8,
-    "barriers": 16,
+    "tickets": 8,
+    "barriers": 8,
 }
 FIXED_SHARED_BYTES = 4 * sum(SHARED_WORDS.values())
 KEPT_CHUNK_BYTES = 2 * CHUNK

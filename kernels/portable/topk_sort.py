@@ -13,8 +13,25 @@ from dsv4_cute.kernels.portable.topk import read_bound
 from dsv4_cute.kernels.portable.topk_geometry import MAX_K
 
 
+def _padded(slot: Any) -> Any:
+    """Spreads the threads' accesses over the banks."""
+    return slot + (slot >> 3)
+
+
+def _exchange(held: cute.Tensor, partner: int) -> None:
+    """One step: of entries i and i ^ partner, the lower gets the better merit."""
+    for i in range(8):
+        if i < i ^ partner:
+            first, second = held[i], held[i ^ partner]
+            keep = first > second
+            held[i], held[i ^ partner] = cutlass.select_(keep, first, second), cutlass.select_(keep, second, first)
+
+
 class SortPicks:
-    """A bitonic network over a row's merits in shared memory, in place. A block takes a row, and a thread a pair."""
+    """A bitonic network over a row's merits in shared memory, in place. A block takes a row.
+
+    A thread takes eight merits at a time, which lets it do three steps of the network between two barriers.
+    """
 
     def arguments(self) -> tuple[Any, ...]:
         rows = stand_in.size()
@@ -28,13 +45,13 @@ class SortPicks:
         picks: cute.Tensor,
         starts: Int64,  # address, and bytes an entry: see read_bound
         starts_width: Int32,
-        threads: Int32,  # a power of two, at least 32 and at least k / 2
+        threads: Int32,  # a power of two, at least k / 8
         stream: Any,
     ) -> None:
         self.kernel(scores, picks, starts, starts_width).launch(
             grid=(picks.shape[0], 1, 1),
             block=(threads, 1, 1),
-            max_number_threads=(MAX_K // 2, 1, 1),
+            max_number_threads=(MAX_K // 8, 1, 1),
             stream=stream,
             use_pdl=True,
         )
@@ -43,41 +60,46 @@ class SortPicks:
     def kernel(self, scores: cute.Tensor, picks: cute.Tensor, starts: Int64, starts_width: Int32) -> None:
         cute.arch.griddepcontrol_launch_dependents()
         thread, threads, row = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], cute.arch.block_idx()[0]
-        merits = SmemAllocator().allocate_tensor(Int64, cute.make_layout(MAX_K))
+        merits = SmemAllocator().allocate_tensor(Int64, cute.make_layout(_padded(MAX_K)))
         row_picks = cute.make_tensor(picks.iterator + Int64(row) * picks.shape[1], cute.make_layout(picks.shape[1]))
         cute.arch.griddepcontrol_wait()
 
         start = read_bound(starts, starts_width, row, Int32(0))
-        for half in cutlass.range_constexpr(2):
-            slot, merit = thread + half * threads, Int64(0)
-            if slot < picks.shape[1]:
-                index = row_picks[slot]
-                if index >= 0:
-                    merit = ptx.merit(scores[row, start + index], index)
-            merits[slot] = merit
+        held = cute.make_rmem_tensor(8, Int64)
+        slots = [thread + i * threads for i in range(8)]
+        indices = [ptx.load_word_if(row_picks.iterator + slot, slot < picks.shape[1], -1) for slot in slots]
+        first_score = scores[row, None].iterator
+        bits = [ptx.load_word_if(first_score + (start + index), index >= 0, -1) for index in indices]  # -1 is a NaN
+        for i in cutlass.range_constexpr(8):
+            held[i] = ptx.merit(ptx.float_of(bits[i]), indices[i])
+        for partner in (1, 3, 1, 7, 2, 1):
+            _exchange(held, partner)
+        for i in cutlass.range_constexpr(8):
+            merits[_padded(8 * thread + i)] = held[i]
 
-        # Runs of `run` merits fall and rise in turn, and each round merges two of them.
-        run = Int32(1)
-        while run <= threads:
-            distance = run
-            while distance > 0:
-                # Up to a distance of 32, a warp stays within its own 64 merits.
-                if (distance >= 32) | (run == 1):
-                    cute.arch.sync_threads()
-                else:
-                    cute.arch.sync_warp()
-                left = 2 * thread - (thread & (distance - 1))
-                first, second = merits[left], merits[left + distance]
-                if (first < second) == ((thread & run) == 0):
-                    merits[left], merits[left + distance] = second, first
-                distance >>= 1
-            run *= 2
+        # Each round merges pairs of falling runs of 2^top merits. Its first step reads the second run backwards.
+        top = Int32(3)
+        while Int32(1) << top < 8 * threads:
+            bit, backwards = top - 2, (Int32(1) << top) - 1
+            while bit > -3:
+                low = cutlass.max(bit, 0)  # a step that is done already changes nothing when it is done again
+                below = thread & ((Int32(1) << low) - 1)
+                first = (thread - below) * 8 + below
+                places = [_padded((first + (i << low)) ^ (backwards * (i >= 4))) for i in range(8)]
+                cute.arch.sync_threads()
+                for i in cutlass.range_constexpr(8):
+                    held[i] = merits[places[i]]
+                for partner in (4, 2, 1):
+                    _exchange(held, partner)
+                places = [_padded(first + (i << low)) for i in range(8)]
+                cute.arch.sync_threads()  # a backwards read takes merits from where another thread writes
+                for i in cutlass.range_constexpr(8):
+                    merits[places[i]] = held[i]
+                bit, backwards = bit - 3, Int32(0)
+            top += 1
         cute.arch.sync_threads()
 
-        for half in cutlass.range_constexpr(2):
-            slot = thread + half * threads
-            if slot < picks.shape[1]:
-                index = Int32(-1)
-                if merits[slot] > 0:
-                    index = ptx.column_of(merits[slot])
-                row_picks[slot] = index
+        for i in cutlass.range_constexpr(8):
+            merit = merits[_padded(slots[i])]
+            if slots[i] < picks.shape[1]:
+                row_picks[slots[i]] = Int32(cutlass.select_(merit > 0, ptx.column_of(merit), Int32(-1)))

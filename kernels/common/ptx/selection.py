@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsv4_cute.kernels.common.ptx.inline import effect, pure
 
@@ -39,15 +39,19 @@ def column_of(value: Int64) -> Int32:
     return (Int32(value) & 0x7FFFFFFF) ^ 0x7FFFFFFF
 
 
-def linear_bin(score: Float32, scale: Float32, bias: Float32, last: int) -> Int32:
-    """floor(last * clamp(score * scale + bias, 0, 1)), and 0 for NaN. A product with a subnormal has an integer's bits."""
-    text = f"{{.reg .f32 unit; fma.rn.sat.f32 unit, $1, $2, $3; mul.rz.f32 $0, unit, 0f{last:08X};}}"
+def linear_step(score: Float32, scale: Float32, bias: Float32, first: int, steps: int) -> Int32:
+    """first + floor(steps * clamp(score * scale + bias, 0, 1)), and `first` for NaN. A subnormal's bits are an integer."""
+    text = f"{{.reg .f32 unit; fma.rn.sat.f32 unit, $1, $2, $3; fma.rz.f32 $0, unit, 0f{steps:08X}, 0f{first:08X};}}"
     return pure(text, Int32, score, scale, bias)
 
 
-def compare_halves(relation: str, a: Int32, b: Int32) -> Int32:
-    """0xFFFF in each half where `relation` ("gt", "eq") holds, for halves under 0x7C00; never for a half of 0xFFFF."""
-    return pure(f"set.{relation}.u32.f16x2 $0, $1, $2;", Int32, a, b)
+def fma_halves(a: Int32, b: Int32 | int, c: Int32 | int, saturate: bool = False) -> Int32:
+    """a * b + c on two fp16 values a word, clamped to [0, 1] on request."""
+    return pure(f"fma.rn{'.sat' * saturate}.f16x2 $0, $1, $2, $3;", Int32, a, b, c)
+
+
+def saturate_to_int32(value: Int64) -> Int32:
+    return pure("cvt.sat.s32.s64 $0, $1;", Int32, value)
 
 
 def highest_bit(value: Any) -> Int32:
@@ -62,12 +66,9 @@ def high_product(a: Int32, b: Int32) -> Int32:
 
 def warp_prefix_sum(value: Int32) -> Int32:
     """The sum over this lane and all lower lanes."""
-    for distance in 1, 2, 4, 8, 16:
-        text = f"""{{
-            .reg .b32 other; .reg .pred exists;
-            shfl.sync.up.b32 other|exists, $1, {distance}, 0, -1; mov.b32 $0, $1; @exists add.s32 $0, $0, other;
-        }}"""
-        value = effect(text, value, results=[Int32])
+    text = "{{.reg .pred exists; shfl.sync.up.b32 $0|exists, $1, {}, 0, -1; selp.b32 $0, $0, 0, exists;}}"
+    for distances in (1, 2, 3), (4, 8, 12), (16,):  # three rounds of independent shuffles are quicker than five of one
+        value = sum((effect(text.format(distance), value, results=[Int32]) for distance in distances), value)
     return value
 
 
@@ -88,16 +89,30 @@ def load_if_below(address: Int64, position: Int32, count: Int32) -> Float32:
     return effect(text, address, position, count, results=[Float32])
 
 
+def load_word_if(pointer: cute.Pointer, wanted: Boolean, otherwise: int) -> Int32:
+    """A global load without a branch, so that several can be in flight."""
+    text = f"""{{
+        .reg .pred wanted; .reg .b32 word;
+        setp.ne.s32 wanted, $2, 0; mov.b32 word, {otherwise}; @wanted ld.global.b32 word, [$1]; mov.b32 $0, word;
+    }}"""
+    return effect(text, Int64(pointer.toint()), Int32(wanted), results=[Int32])
+
+
 def count(counter: cute.Pointer) -> None:
     """Add one to a counter in shared memory. The hardware merges the lanes that name the same counter."""
     effect("red.shared.add.u32 [$0], 1;", Int32(counter.toint()))
 
 
-def send(value: Any, to: cute.Pointer, barrier: cute.Pointer, block: Int32) -> None:
-    """Store into the shared memory of a block of this cluster, and count the bytes on that block's `barrier`."""
-    text = f"""{{
+def take_ticket(counter: cute.Pointer) -> Int32:
+    """Add one to a counter in shared memory, and return what it held."""
+    return effect("atom.shared.inc.u32 $0, [$1], 0x7FFFFFFF;", Int32(counter.toint()), results=[Int32])
+
+
+def send(value: Int32, to: cute.Pointer, barrier: cute.Pointer, block: Int32 | int) -> None:
+    """Store into the shared memory of a block of the cluster, and count 4 bytes on its `barrier`."""
+    text = """{
         .reg .b32 to, barrier;
         mapa.shared::cluster.u32 to, $0, $2; mapa.shared::cluster.u32 barrier, $1, $2;
-        st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{value.width} [to], $3, [barrier];
-    }}"""
+        st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], $3, [barrier];
+    }"""
     effect(text, Int32(to.toint()), Int32(barrier.toint()), block, value)

@@ -99,7 +99,7 @@ def launch_topk(
     bounds = (*_address_and_width(starts), *_address_and_width(ends), int(settled_bounds))
     jit.launch(_SELECT, device, scores, out, *bounds, *table, *_plan(jit.gpu_of(device), rows, columns))
     if sorted:
-        threads = max(32, _power_of_two_above(k) // 2)
+        threads = max(32, _power_of_two_above(k) // 8)
         jit.launch(_SORT, device, scores, out, *_address_and_width(starts), threads)
 
 
@@ -130,12 +130,14 @@ class _Plan(NamedTuple):
 def _plan(gpu: Gpu, rows: int, columns: int) -> _Plan:
     chunks = max(1, -(-columns // CHUNK))
     cluster = 1
-    while cluster < 8 and chunks > max(24, 8 * cluster) and (rows * cluster <= gpu.sms or chunks > 64 * cluster):
+    while cluster < (16 if gpu.arch == "sm_90a" else 8) and chunks > 4 * cluster and 2 * rows * cluster <= gpu.sms:
         cluster *= 2
+    if cluster == 1 and chunks > 64:
+        cluster = 2
     few_rows = rows * cluster <= 2 * gpu.sms
-    threads = 512 if few_rows or chunks > 32 else 256
+    threads = 512 if chunks > (8 if few_rows else 32) * cluster or (few_rows and cluster == 1) else 256
     warps = threads // 32
-    solo_chunks = 24 if few_rows else 64
+    solo_chunks = 8 if few_rows else 64
     longest = max(min(chunks, solo_chunks), -(-chunks // cluster))
     kept_chunks = min(-(-longest // warps), 64 * 1024 // KEPT_CHUNK_BYTES // warps)
-    return _Plan(threads, cluster, kept_chunks, solo_chunks, 3 if few_rows else 6)
+    return _Plan(threads, cluster, kept_chunks, solo_chunks, 2 if few_rows else 6)
