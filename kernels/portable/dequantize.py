@@ -10,7 +10,15 @@ from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.fp4 import decode_e2m1, decode_e8m0, scale_of_row
 from dsv4_cute.kernels.common.ptx.floats import unpack_e4m3
 from dsv4_cute.kernels.common.ptx.words import load_byte, load_words, split_index
-from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, blocks_for, deal_runs, load_run, store_run, widen
+from dsv4_cute.kernels.common.vectors import (
+    FLOAT_TYPES,
+    blocks_for,
+    deal_runs,
+    keep_loads_together,
+    load_run,
+    store_run,
+    widen,
+)
 
 THREADS = 256
 RUNS_PER_THREAD = 4
@@ -65,12 +73,12 @@ class Dequantize:
         runs = deal_runs(cute.arch.block_idx()[0], THREADS, RUNS_PER_THREAD)
         runs_per_row = out.shape[1] // self.run
         valid = [run < Int64(out.shape[0]) * runs_per_row for run in runs]
+        scale_of = [self.find_scale(run, runs_per_row, scales, group) for run in runs]
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        loaded = [
-            self.load(runs[i], runs_per_row, valid[i], data, scales, row_scales, group) for i in range(RUNS_PER_THREAD)
-        ]
+        loaded = [self.load(runs[i], scale_of[i], valid[i], data, scales, row_scales) for i in range(RUNS_PER_THREAD)]
+        keep_loads_together()
         for i in cutlass.range_constexpr(RUNS_PER_THREAD):
             values = self.decode(*loaded[i])
             target = out.iterator + runs[i] * self.run
@@ -79,31 +87,31 @@ class Dequantize:
             elif valid[i]:
                 cute.make_tensor(target, cute.make_layout(1))[0] = self.dtype(values[0])
 
-    def load(
-        self, run: Int64, runs_per_row: Int32, valid: Any, data: Any, scales: Any, row_scales: Any, group: Int32
-    ) -> tuple[list[Int32], list[Float32]]:
-        """A run's words, and the scales that multiply it, in order."""
-        if self.source == "fp16":
-            return load_run(data.iterator + run * self.run, self.run, valid), []
+    def find_scale(self, run: Int64, runs_per_row: Int32, scales: Any, group: Int32) -> Int64:
+        """The index of the run's fp32 scale: its group for FP8, and else its row."""
         row, run_in_row = split_index(run, runs_per_row)
+        return row * scales.shape[1] + split_index(run_in_row * self.run, group)[0] if self.source == "fp8" else row
+
+    def load(self, run: Int64, index: Int64, valid: Any, data: Any, scales: Any, row_scales: Any) -> tuple[Any, ...]:
+        """A run's words, its scale byte and its fp32 scale; None for what the format lacks."""
+        if self.source == "fp16":
+            return load_run(data.iterator + run * self.run, self.run, valid), None, None
         if self.source == "fp8":
             first = data.iterator + run * self.run
             words = load_words(first, 2, valid) if self.run > 1 else [load_byte(first, valid)]
-            scale = scales.iterator + row * scales.shape[1] + split_index(run_in_row * self.run, group)[0]
-            return words, widen(load_words(scale, 1, valid), Float32)
+            return words, None, load_words(scales.iterator + index, 1, valid)[0].bitcast(Float32)
         words = load_words(data.iterator + run * 4, 1, valid)
-        if self.source == "mxfp4":
-            return words, [decode_e8m0(load_byte(scales.iterator + (run >> 2), valid))]
-        block_scale = unpack_e4m3(load_byte(scales.iterator + (run >> 1), valid))[0]
-        return words, [block_scale, scale_of_row(row_scales, row)] if self.global_scale else [block_scale]
+        byte = load_byte(scales.iterator + (run >> (1 if self.source == "nvfp4" else 2)), valid)
+        return words, byte, scale_of_row(row_scales, index) if self.global_scale else None
 
-    def decode(self, words: list[Int32], factors: list[Float32]) -> list[Any]:
+    def decode(self, words: list[Int32], byte: Int32 | None, scale: Float32 | None) -> list[Any]:
         if self.source == "fp16":
-            values = widen(words, Float16)
-        elif self.source == "fp8":
-            values = [value for word in words for value in unpack_e4m3(word)]
-        else:
-            values = decode_e2m1(words[0])
-        for factor in factors:
-            values = [self.product_type(value) * self.product_type(factor) for value in values]
-        return values
+            return widen(words, Float16)
+        if self.source == "fp8":
+            return self.times([value for word in words for value in unpack_e4m3(word)], scale)
+        block_scale = unpack_e4m3(byte)[0] if self.source == "nvfp4" else decode_e8m0(byte)
+        values = self.times(decode_e2m1(words[0]), block_scale)
+        return self.times(values, scale) if self.global_scale else values
+
+    def times(self, values: list[Any], factor: Float32) -> list[Any]:
+        return [self.product_type(value) * self.product_type(factor) for value in values]

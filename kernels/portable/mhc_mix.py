@@ -24,13 +24,14 @@ from dsv4_cute.kernels.portable.mhc_geometry import PROJECTIONS, RECORD, STREAMS
 
 MAX_THREADS = 1024
 RUN = 16
+_BYPASS_L1 = ".cg"
 
 
-def _load_streams(x: cute.Tensor, token: Int64, column: Int32, count: int) -> list[list[Int32]]:
+def _load_streams(x: cute.Tensor, token: Int64, column: Int32, count: int, hint: str = "") -> list[list[Int32]]:
     """The words of `count` columns in each stream; zeros past the row's end."""
     _, streams, hidden = x.shape
     first = x.iterator + token * streams * hidden + column
-    return [load_run(first + Int64(hidden) * stream, count, column < hidden) for stream in range(streams)]
+    return [load_words(first + Int64(hidden) * j, count // 2, column < hidden, hint) for j in range(streams)]
 
 
 def _mix(
@@ -224,10 +225,14 @@ class MhcFinish:
         warp_squares = smem.allocate_tensor(Float32, cute.make_layout(32))
 
         # The projection lets this kernel start only when all earlier ones are done: just its own records need the wait.
+        # Until then L1 may hold lines from before those kernels' writes.
         first, sweep = Int32(cutlass.select_(thread < 32, hidden, (thread - 32) * VECTOR)), mixers * VECTOR
         mine = [first, first + sweep]
-        loaded = [_load_streams(x, token, column, VECTOR) for column in mine]
-        my_scale, my_base = scale[cutlass.min(lane >> 2, 2)], base[cutlass.min(lane, PROJECTIONS - 1)]
+        loaded = [_load_streams(x, token, column, VECTOR, _BYPASS_L1) for column in mine]
+        my_scale, my_base = (
+            load_words(pointer, 1, lane < PROJECTIONS, _BYPASS_L1)[0].bitcast(Float32)
+            for pointer in (scale.iterator + cutlass.min(lane >> 2, 2), base.iterator + lane)
+        )
         for column in mine:
             prefetch(weight.iterator + column, column < hidden)
         cute.arch.griddepcontrol_wait()

@@ -8,11 +8,12 @@ from cutlass import BFloat16, Float32, Int64
 
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.ptx.floats import multiply_add
-from dsv4_cute.kernels.common.ptx.words import split_index
+from dsv4_cute.kernels.common.ptx.words import prefetch, split_index
 from dsv4_cute.kernels.common.vectors import blocks_for, deal_runs, keep_loads_together, load_run, store_run, widen
 from dsv4_cute.kernels.portable.mhc_geometry import STREAMS, VECTOR
 
 THREADS = 128
+EARLY_BLOCKS = 512
 
 
 class MhcPost:
@@ -38,10 +39,13 @@ class MhcPost:
         token, run_in_row = split_index(run, hidden // VECTOR)
         first = token * STREAMS * hidden + run_in_row * VECTOR
         offsets = [first + Int64(hidden) * stream for stream in range(STREAMS)]
+        valid = token < tokens
+        # The first blocks start while the kernel before still runs. A prefetch is safe then, and a load is not.
+        for offset in offsets:
+            prefetch(x.iterator + offset, valid & (cute.arch.block_idx()[0] < EARLY_BLOCKS))
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        valid = token < tokens
         y_words = load_run(y.iterator + run * VECTOR, VECTOR, valid)
         x_words = [load_run(x.iterator + offset, VECTOR, valid) for offset in offsets]
         y_gates = widen(load_run(post.iterator + token * STREAMS, STREAMS, valid), Float32)

@@ -10,7 +10,7 @@ from cutlass.memory import SmemAllocator
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.ptx.bf16_mma import mma_16x8x16
 from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
-from dsv4_cute.kernels.common.ptx.words import load_words
+from dsv4_cute.kernels.common.ptx.words import load_words, prefetch
 from dsv4_cute.kernels.common.vectors import store_run, widen
 from dsv4_cute.kernels.portable.mhc_geometry import PROJECTIONS, RECORD, SLAB, TILE_TOKENS, VECTOR
 
@@ -65,6 +65,11 @@ class MhcProject:
         sums = cute.make_rmem_tensor((PANELS + 2) * 4, Float32)
         sums.fill(0.0)
 
+        # With few tokens, fn's way from memory is much of the time, and a prefetch need not wait for earlier kernels.
+        for ahead in [start + slab * SLAB + lane * 4 for slab in range(2)]:
+            for row in fn_rows:
+                prefetch(row + ahead, ahead < end)
+
         # The second launch reads X before its own wait, so it may start only once this wait is over.
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
@@ -99,7 +104,7 @@ class MhcProject:
         for span in range(SPANS):
             for half, (row, live) in enumerate(x_rows):
                 source = row + (column + (lane & 3) * VECTOR) + 32 * span
-                words = load_words(source, 4, live & (column + 32 * span < end), hint=".L1::no_allocate.L2::256B")
+                words = load_words(source, 4, live & (column + 32 * span < end), hint=".cg.L2::256B")
                 _put(x, 8 * span + 4 * half, words)
 
     def stage(self, fn: Any, target: cute.Pointer) -> None:

@@ -51,7 +51,7 @@ def store_byte(pointer: cute.Pointer, word: Int32, valid: Any = True) -> None:
 
 
 def prefetch(pointer: cute.Pointer, valid: Any = True) -> None:
-    """Start a line on its way to L2, for a load that registers are too scarce to issue yet."""
+    """Start a line on its way to L2, for a load that cannot be issued yet."""
     text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p prefetch.global.L2 [$0]; }"
     effect(text, pointer.toint(), Int32(Boolean(valid)))
 

@@ -175,9 +175,12 @@ def _in_vectors(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _split_projection(tokens: int, columns: int, sms: int) -> tuple[int, int]:
-    """Parts along K, and slabs in each: as many parts as fill the GPU once."""
+    """Parts along K, and slabs in each: as many parts as fill the GPU once.
+
+    Parts of a single slab would cost more in records than they save in time.
+    """
     tiles, slabs = -(-tokens // TILE_TOKENS), -(-columns // SLAB)
-    slabs_per_part = -(-slabs // max(1, _PROJECTION_BLOCKS_PER_SM * sms // tiles))
+    slabs_per_part = max(2, -(-slabs // max(1, _PROJECTION_BLOCKS_PER_SM * sms // tiles)))
     return -(-slabs // slabs_per_part), slabs_per_part
 
 
