@@ -8,13 +8,16 @@ from cutlass import BFloat16, Float8E4M3FN, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dsv4_cute.kernels.common.gemm.kernel import GroupedGemmBase
+from dsv4_cute.kernels.common.gemm.ring import TURN_BARRIERS
+from dsv4_cute.kernels.common.ptx.shared_memory import named_barrier_if
 
 
 class GroupedGemm(GroupedGemmBase):
-    def __init__(self, overlap_from: int = 999, batch: int = 4, **settings: Any) -> None:
+    def __init__(self, overlap_from: int = 999, batch: int = 4, ping: bool = False, **settings: Any) -> None:
         super().__init__(**settings)
         self.overlap_from = overlap_from
         self.batch = batch
+        self.ping = ping
         self.dtype = Float8E4M3FN if self.tiling.fp8 else BFloat16
 
     def multiply(self, width: int, sums: cute.Tensor, turn: Int32, stages: Int32, slab: Int32, split: Int32) -> None:
@@ -58,18 +61,29 @@ class GroupedGemm(GroupedGemmBase):
     ) -> None:
         """Each step is summed apart, and then scaled. Meanwhile the other warpgroups have the tensor cores."""
         stage, phase = self.ring.place(turn)
+        group = slab // self.tiling.slabs_per_group
+        both = Int32(cute.arch.make_warp_uniform(self.ring.read_header(stage).slabs) > self.tiling.slabs_per_group)
+        if cutlass.const_expr(self.ping):
+            named_barrier_if("arrive", TURN_BARRIERS, 256, both & group)
         for _ in cutlass.range(stages, unroll=1):
             self.ring.wait_full(stage, phase)
             codes, levels = self.load_unit(stage, slab, split)
             for s in cutlass.range_constexpr(self.tiling.slabs_per_group):
                 step_sums = cute.make_rmem_tensor(width // 2, Float32)
-                self._start(width, step_sums, self.decode(codes, levels, 0, 4), self.panels(stage, split), 0)
+                weights = self.decode(codes, levels, 0, 4)
+                if cutlass.const_expr(self.ping):
+                    named_barrier_if("sync", TURN_BARRIERS + group, 256, both)
+                self._start(width, step_sums, weights, self.panels(stage, split), 0)
+                if cutlass.const_expr(self.ping):
+                    named_barrier_if("arrive", TURN_BARRIERS + 1 - group, 256, both)
                 if cutlass.const_expr(s + 1 < self.tiling.slabs_per_group):
                     codes, levels = self.load_unit(stage, slab + s + 1, split)
                 warpgroup.wait_group(0)
                 self.add_scaled(sums[None, s], step_sums, width, stage, split)
             self.ring.release(stage)
             stage, phase = self.ring.advance(stage, phase)
+        if cutlass.const_expr(self.ping):
+            named_barrier_if("sync", TURN_BARRIERS, 256, both & (1 - group))
 
     def _start(self, width: int, sums: cute.Tensor, weights: list[Any], panels: Int32, first: int) -> None:
         """Start a unit's wgmmas from `first` on, one for each four registers of `weights`, as one group."""

@@ -11,9 +11,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from dsv4_cute.kernels.common.fp8 import fp8_scale, fp8_words
+from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES, GAIN, SLAB_COLUMNS
-from dsv4_cute.kernels.common.gemm.ring import Ring, Tile
+from dsv4_cute.kernels.common.gemm.ring import CONSUMERS_BARRIER, GROUP_BARRIERS, Ring, Tile
 from dsv4_cute.kernels.common.gemm.tiling import GROUP_SLABS, MAXIMA_BYTES, ROUND, SHEET_BYTES, Tiling
 from dsv4_cute.kernels.common.ptx.floats import absolute, max_keeping_nan, unpack_pair
 from dsv4_cute.kernels.common.ptx.gemm_math import logistic_base2, min_keeping_nan, pack_16_bit
@@ -24,9 +24,6 @@ from dsv4_cute.kernels.common.ptx.shared_memory import (
     store_matrices_transposed,
     store_shared,
 )
-
-# Named barriers. Warpgroup g has _GROUP_BARRIER + g.
-_ALL_CONSUMERS, _WRITERS, _GROUP_BARRIER = 1, 2, 3
 
 
 class Output(NamedTuple):
@@ -53,7 +50,7 @@ class Epilogue:
 
     @cute.jit
     def run(self, sums: cute.Tensor, out: Output, stage: Int32, slab: Int32, split: Int32, serial: Int32) -> None:
-        """`sums` is (values, slabs of this warpgroup), from `slab` of the tile on. `serial` counts this block's tiles."""
+        """`sums` is (values, this warpgroup's slabs), from the tile's `slab` on. `serial` counts the block's tiles."""
         t = self.tiling
         tile, data = self.ring.read_header(stage), self.ring.data(stage)
         if cutlass.const_expr(t.splits > 1):
@@ -80,7 +77,7 @@ class Epilogue:
         if split > 0:
             for i in cutlass.range_constexpr(t.slabs_per_group * eights):
                 store_shared(mine + (split - 1) * split_bytes + i * 2048, [sums[4 * i + j] for j in range(4)])
-        cute.arch.barrier(barrier_id=_ALL_CONSUMERS, number_of_threads=128 * t.groups)
+        cute.arch.barrier(barrier_id=CONSUMERS_BARRIER, number_of_threads=128 * t.groups)
         if split == 0:
             for other in cutlass.range_constexpr(t.splits - 1):
                 for i in cutlass.range_constexpr(t.slabs_per_group * eights):
@@ -127,7 +124,7 @@ class Epilogue:
                     for half in cutlass.range_constexpr(len(halves)):
                         to = sheets + s * slab_bytes + half * SHEET_BYTES + _sheet_offset(thread & 31, thread >> 5)
                         store_matrices_transposed(to, halves[half])
-                cute.arch.barrier(barrier_id=_GROUP_BARRIER + slab // t.slabs_per_group, number_of_threads=128)
+                cute.arch.barrier(barrier_id=GROUP_BARRIERS + slab // t.slabs_per_group, number_of_threads=128)
 
                 mine = sheets + _sheet_offset(thread >> 2, thread & 3)
                 chunks = [
@@ -136,7 +133,7 @@ class Epilogue:
                 ]
                 token = number * ROUND + (thread >> 2)
                 if cutlass.const_expr(t.quantize_out):
-                    self._store_quantized(chunks, out, tile, slab, token, number, serial)
+                    self._store_quantized(chunks, out, tile, data, slab, token, number, serial)
                 else:
                     self._store(chunks, out, tile, slab, token)
 
@@ -176,7 +173,7 @@ class Epilogue:
         self,
         chunks: list[Any],
         out: Output,
-        tile: Tile,
+        tile: Tile, data: Int32,
         slab: Int32,
         token: Int32,
         number: cutlass.Constexpr,
@@ -194,28 +191,30 @@ class Epilogue:
             for bit in cutlass.range_constexpr(2):
                 largest = max_keeping_nan(largest, cute.arch.shuffle_sync_bfly(largest, 1 << bit))
             maxima.append(largest)
-        scale = fp8_scale(self._group_maximum(maxima, tile, slab, number, serial), power_of_two=True)
+        largest = self._group_maximum(maxima, tile, data, slab, number, serial)
+        quantized = [quantize_to_fp8(eight, largest) for eight in values]
 
         row = Int64(tile.first_row + token)
         if token < tile.rows:
             for s in cutlass.range_constexpr(len(chunks)):
                 if column + s * SLAB_COLUMNS < out.values.shape[1]:
                     to = out.values.iterator.toint() + row * out.values.shape[1] + column + s * SLAB_COLUMNS
-                    store_global(to, fp8_words(values[s], scale))
+                    store_global(to, quantized[s][0])
             if column & 127 == 0:
-                store_global(out.scales.iterator.toint() + (row * out.scales.shape[1] + (column >> 7)) * 4, [scale])
+                store_global(out.scales.iterator.toint() + (row * out.scales.shape[1] + (column >> 7)) * 4, [quantized[0][1]])
 
     @cute.jit
     def _group_maximum(
-        self, maxima: list[Any], tile: Tile, slab: Int32, number: cutlass.Constexpr, serial: Int32
+        self, maxima: list[Any], tile: Tile, data: Int32, slab: Int32, number: cutlass.Constexpr, serial: Int32
     ) -> Float32:
         """The largest of a token's maxima over the four slabs, which other warpgroups or other blocks hold."""
         t = self.tiling
         thread = cute.arch.thread_idx()[0] & 127
-        # Two buffers take turns. With a cluster a tile has one round, and nobody can send for the tile after next
-        # before all have sent for the next, and so have read this one.
+        # Two buffers take turns. In a cluster they lie outside the ring, whose stages other blocks cannot claim. A tile
+        # then has one round, and nobody sends for the tile after next before all have sent for the next.
         buffer = serial & 1 if cutlass.const_expr(t.cluster > 1) else number % 2
-        token_at = self.ring.maxima() + buffer * MAXIMA_BYTES + (thread >> 2) * 16
+        buffers = self.ring.maxima() if cutlass.const_expr(t.cluster > 1) else data + t.partials_at
+        token_at = buffers + buffer * MAXIMA_BYTES + (thread >> 2) * 16
         mine = token_at + ((tile.first_slab + slab) & (GROUP_SLABS - 1)) * 4
         if cutlass.const_expr(t.cluster > 1):
             barrier = self.ring.maxima_full(buffer)
@@ -228,6 +227,6 @@ class Epilogue:
         else:
             if thread & 3 == 0:
                 store_shared(mine, maxima)
-            cute.arch.barrier(barrier_id=_WRITERS, number_of_threads=128 * t.groups)
+            cute.arch.barrier(barrier_id=CONSUMERS_BARRIER, number_of_threads=128 * t.groups)
         a, b, c, d = load_shared(token_at, GROUP_SLABS, Float32)
         return max_keeping_nan(max_keeping_nan(a, b), max_keeping_nan(c, d))

@@ -1,6 +1,6 @@
 """The grouped GEMM, but for its main loop: out^T = W x^T, with weights decoded in registers and tokens on the N side.
 
-Persistent blocks of one producer warp and `groups` consumer warpgroups. A subclass supplies `multiply`.
+Persistent blocks of one producer warpgroup and `groups` consumer warpgroups. A subclass supplies `multiply`.
 """
 
 from typing import Any
@@ -13,16 +13,15 @@ from cutlass.cute.nvgpu import cpasync
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.gemm.epilogue import Epilogue, Output
 from dsv4_cute.kernels.common.gemm.layout import CODE_BYTES
-from dsv4_cute.kernels.common.gemm.producer import Producer, panel_layout
+from dsv4_cute.kernels.common.gemm.producer import Inputs, Producer, panel_layout
 from dsv4_cute.kernels.common.gemm.ring import Ring
-from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up, survey_rows
+from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up
 from dsv4_cute.kernels.common.gemm.tiling import Tiling
 from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_e4m3
 from dsv4_cute.kernels.common.ptx.shared_memory import fence_before_async_copy, load_shared, store_global
 
 # Consumer warpgroups to the registers of a producer thread and of a consumer thread.
 _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
-_ZEROING_THREADS = 96
 
 
 class GroupedGemmBase:
@@ -43,7 +42,7 @@ class GroupedGemmBase:
             tensor(Int32, size(), align=4),
             tensor(Uint8 if t.quantize_out else BFloat16, rows, size(8)),
             tensor(Float32, size(), size(), align=4),
-            *(Int32(0) for _ in range(6)),
+            *(Int32(0) for _ in range(7)),
             *(Float32(0) for _ in range(3)),
         )
 
@@ -58,6 +57,7 @@ class GroupedGemmBase:
         out: cute.Tensor,
         out_scales: cute.Tensor,
         blocks: Int32,
+        early_steps: Int32,
         words_each_end: Int32,
         has_row_factors: Int32,
         zero_tail: Int32,
@@ -72,8 +72,9 @@ class GroupedGemmBase:
         box = panel_layout(x.element_type, t.box_rows)
         atom, x_boxes = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), x, box, box.outer.shape)
         offsets = Offsets(ends, words_each_end, weights.shape[0], x.shape[0])
+        inputs = Inputs(x_boxes, row_scales, weights, factors, offsets, early_steps)
         output = Output(out, out_scales, row_scales, has_row_factors, fp16, has_swiglu, limit, alpha, up_offset)
-        self.kernel(atom, x_boxes, row_scales, weights, factors, offsets, output, zero_tail).launch(
+        self.kernel(atom, inputs, output, zero_tail).launch(
             grid=(blocks, 1, 1),
             block=(128 * t.groups + 128, 1, 1),
             cluster=(t.cluster, 1, 1) if t.cluster > 1 else None,
@@ -84,22 +85,12 @@ class GroupedGemmBase:
         )
 
     @cute.kernel
-    def kernel(
-        self,
-        atom: cute.CopyAtom,
-        x: cute.Tensor,
-        row_scales: cute.Tensor,
-        weights: cute.Tensor,
-        factors: cute.Tensor,
-        offsets: Offsets,
-        out: Output,
-        zero_tail: Int32,
-    ) -> None:
+    def kernel(self, atom: cute.CopyAtom, inputs: Inputs, out: Output, zero_tail: Int32) -> None:
         t = self.tiling
         thread = cute.arch.thread_idx()[0]
         warp = cute.arch.make_warp_uniform(thread >> 5)
         if thread < t.stages:
-            cute.arch.mbarrier_init(self.ring.full(thread), 33 if t.fp8 else 1)
+            cute.arch.mbarrier_init(self.ring.full(thread), 4)
             cute.arch.mbarrier_init(self.ring.empty(thread), 4 * t.groups)
             if thread < 2:
                 cute.arch.mbarrier_init(self.ring.maxima_full(thread), 1)
@@ -111,27 +102,26 @@ class GroupedGemmBase:
             cute.arch.cluster_wait()
         else:
             cute.arch.sync_threads()
-        # In this order, the next kernel may read what the previous one wrote before its own wait.
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
 
         if warp >= 4 * t.groups:
             cute.arch.setmaxregister_decrease(_REGISTERS[t.groups][0])
-            if warp == 4 * t.groups:
-                self.producer.run(atom, x, row_scales, weights, factors, offsets)
-            elif zero_tail != 0:
-                self.zero_rows_past_the_end(offsets, out.values, thread - 128 * t.groups - 32)
+            live_rows = self.producer.run(atom, inputs, warp & 3)
+            if zero_tail != 0:
+                self.zero_rows_from(live_rows, out.values)
         else:
             cute.arch.setmaxregister_increase(_REGISTERS[t.groups][1])
-            self.consume(out, weights.shape[2], warp >> 2)
+            # In this order, the next kernel may read what the previous one wrote before its own wait.
+            cute.arch.griddepcontrol_wait()
+            cute.arch.griddepcontrol_launch_dependents()
+            self.consume(out, inputs.weights.shape[2], warp >> 2)
 
     @cute.jit
-    def zero_rows_past_the_end(self, offsets: Offsets, out: cute.Tensor, thread: Int32) -> None:
+    def zero_rows_from(self, first: Int32, out: cute.Tensor) -> None:
         row_bytes = out.shape[1] * out.element_type.width // 8
-        at = Int64(survey_rows(offsets)[3]) * row_bytes + (cute.arch.block_idx()[0] * _ZEROING_THREADS + thread) * 16
-        while at < Int64(offsets.rows) * row_bytes:
+        at = Int64(first) * row_bytes + (cute.arch.block_idx()[0] * 128 + (cute.arch.thread_idx()[0] & 127)) * 16
+        while at < Int64(out.shape[0]) * row_bytes:
             store_global(out.iterator.toint() + at, [0] * 4)
-            at += cute.arch.grid_dim()[0] * _ZEROING_THREADS * 16
+            at += cute.arch.grid_dim()[0] * 128 * 16
 
     @cute.jit
     def consume(self, out: Output, steps: Int32, group: Int32) -> None:

@@ -1,26 +1,38 @@
-"""The producer warp: it walks this block's tiles and fills the ring."""
+"""The producer warpgroup: it walks this block's tiles and fills the ring.
+
+One warp alone cannot issue copies as fast as the consumers empty stages. So each of the four fetches one unit,
+and a share of the rows of that unit's step.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 
 from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES
-from dsv4_cute.kernels.common.gemm.ring import Ring, Tile
-from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up, locate, survey_tiles
+from dsv4_cute.kernels.common.gemm.ring import PRODUCERS_BARRIER, Ring, Tile
+from dsv4_cute.kernels.common.gemm.schedule import Offsets, Survey, copy_ends, divide, divide_up, locate, survey
 from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES, Tiling
-from dsv4_cute.kernels.common.ptx.shared_memory import arrive_after_words, copy_bulk, copy_word
+from dsv4_cute.kernels.common.ptx.shared_memory import cache_policy, copy_bulk, prefetch_bulk, store_shared
+
+
+class Inputs(NamedTuple):
+    x: cute.Tensor  # as TMA coordinates
+    row_scales: cute.Tensor
+    weights: cute.Tensor  # (E, slabs, steps, bytes)
+    factors: cute.Tensor
+    offsets: Offsets
+    early_steps: Int32  # steps of the first tile to prefetch before the previous kernel has finished
 
 
 def panel_layout(dtype: Any, rows: int) -> cute.ComposedLayout:
     """`rows` rows of one panel, with the 128-byte swizzle."""
     columns = PANEL_BYTES * 8 // dtype.width
-    return cute.make_composed_layout(
-        cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, columns), stride=(columns, 1))
-    )
+    plain = cute.make_layout((rows, columns), stride=(columns, 1))
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, plain)
 
 
 class Producer:
@@ -29,124 +41,134 @@ class Producer:
         self.ring = Ring(tiling)
 
     @cute.jit
-    def run(
-        self,
-        atom: cute.CopyAtom,
-        x: cute.Tensor,
-        row_scales: cute.Tensor,
-        weights: cute.Tensor,
-        factors: cute.Tensor,
-        offsets: Offsets,
-    ) -> None:
+    def run(self, atom: cute.CopyAtom, inputs: Inputs, warp: Int32) -> Int32:
+        """Returns how many rows belong to any expert.
+
+        The first pass is a guess, made while the previous kernel may still be writing the offsets: it only asks L2 for
+        the first weights, which keeps memory busy between the two kernels.
+        """
         t = self.tiling
-        slabs, steps = weights.shape[1], weights.shape[2]
-        run, row_tiles = survey_tiles(offsets, t.width)
-        columns = divide_up(slabs, t.slabs * t.cluster)
-        tiles, workers = row_tiles * columns, divide(cute.arch.grid_dim()[0], t.cluster)
-        worker = divide(cute.arch.block_idx()[0], t.cluster)
-        rank = cute.arch.block_idx()[0] - worker * t.cluster
+        slab = divide(warp, t.splits)
+        split = warp - slab * t.splits
+        workers, worker = divide(cute.arch.grid_dim()[0], t.cluster), divide(cute.arch.block_idx()[0], t.cluster)
+        columns = divide_up(inputs.weights.shape[1], t.slabs * t.cluster)
+        stage, phase, live_rows = Int32(0), Int32(0), Int32(0)
+        for certain in cutlass.range(Int32(inputs.early_steps == 0), 2, unroll=1):
+            if certain == 1:
+                cute.arch.griddepcontrol_wait()
+                cute.arch.griddepcontrol_launch_dependents()
+            cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)
+            copy_ends(inputs.offsets, self.ring.ends(), 128)
+            cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)
+            found = survey(self.ring.ends(), inputs.offsets.experts, t.width)
+            live_rows = found.rows
 
-        # A last wave that would leave most blocks idle is cut into parts of fewer slabs.
-        whole_tiles, halvings = divide(tiles, workers) * workers, Int32(0)
-        if cutlass.const_expr(not t.quantize_out):
-            for i in cutlass.range_constexpr(1, math.gcd(t.groups // t.splits, 4).bit_length()):
-                halvings += Int32((tiles - whole_tiles) << i <= workers)
+            # A last wave that would leave most blocks idle is cut into parts of fewer slabs.
+            tiles = found.row_tiles * columns
+            whole_tiles, halvings = divide(tiles, workers) * workers, Int32(0)
+            if cutlass.const_expr(not t.quantize_out):
+                for i in cutlass.range_constexpr(1, math.gcd(t.groups // t.splits, 4).bit_length()):
+                    halvings += Int32((tiles - whole_tiles) << i <= workers)
+            items = whole_tiles + ((tiles - whole_tiles) << halvings)
 
-        stage, phase = Int32(0), Int32(0)
-        for item in cutlass.range(worker, whole_tiles + ((tiles - whole_tiles) << halvings), workers, unroll=1):
-            index, skipped, share = item, rank * t.slabs, Int32(t.slabs)
-            if item >= whole_tiles:
-                index, share = whole_tiles + (worker >> halvings), share >> halvings
-                skipped += (worker & ((1 << halvings) - 1)) * share
-            expert, first_row, rows, column = locate(offsets, run, index, columns, t.widths)
-            first_slab = column * (t.slabs * t.cluster) + skipped
-            tile = Tile(first_row, rows, first_slab, max(min(share, slabs - first_slab), 0))
-            slab = Int64(expert) * slabs + first_slab
+            for item in cutlass.range(worker, items if certain == 1 else min(items, workers), workers, unroll=1):
+                index, skipped, share = item, (cute.arch.block_idx()[0] - worker * t.cluster) * t.slabs, Int32(t.slabs)
+                if item >= whole_tiles:
+                    index, share = whole_tiles + (worker >> halvings), share >> halvings
+                    skipped += (worker & ((1 << halvings) - 1)) * share
+                tile, slab_index, reused = self._tile(inputs, found, index, columns, skipped, share)
+                if certain == 1:
+                    stage, phase = self._load_tile(atom, inputs, tile, slab_index, reused, slab, split, stage, phase)
+                elif (slab < tile.slabs) & (split == 0):
+                    count = min(inputs.early_steps * t.splits, inputs.weights.shape[2]) * t.unit_bytes
+                    prefetch_bulk(self._slab_address(inputs, slab_index + slab), count)
 
-            source = weights.iterator.toint() + (slab + cute.arch.lane_idx()) * steps * t.unit_bytes
-            for step in cutlass.range(0, steps, t.splits, unroll=1):
-                self._load_steps(atom, x, row_scales, source, tile, step, min(steps - step, t.splits), stage, phase)
-                stage, phase = self.ring.advance(stage, phase)
+        self.ring.wait_empty(stage, phase)
+        self.ring.publish(stage, Tile(Int32(0), Int32(0), Int32(0), Int32(0)), warp, Int32(0))
+        return live_rows
 
-            self._open(stage, phase, tile, tile.slabs * FACTOR_BYTES)
-            if (cute.arch.lane_idx() == 0) & (tile.slabs > 0):
-                source = factors.iterator.toint() + slab * FACTOR_BYTES
-                copy_bulk(self.ring.data(stage), source, tile.slabs * FACTOR_BYTES, self.ring.full(stage).toint())
-            self._close(stage)
-            stage, phase = self.ring.advance(stage, phase)
+    def _tile(
+        self, inputs: Inputs, found: Survey, index: Int32, columns: Int32, skipped: Int32, share: Int32
+    ) -> tuple[Tile, Int32, Int32]:
+        """A tile, the index of its first slab among all experts', and whether other tiles read the same weights."""
+        t, slabs = self.tiling, inputs.weights.shape[1]
+        expert, first_row, rows, column, row_tiles = locate(self.ring.ends(), found, index, columns, t.widths)
+        first_slab = column * (t.slabs * t.cluster) + skipped
+        tile = Tile(first_row, rows, first_slab, cutlass.max(cutlass.min(share, slabs - first_slab), 0))
+        return tile, expert * slabs + first_slab, row_tiles - 1
 
-        self._open(stage, phase, Tile(Int32(0), Int32(0), Int32(0), Int32(0)), Int32(0))
-        self._close(stage)
+    def _slab_address(self, inputs: Inputs, slab: Int32) -> Int64:
+        return inputs.weights.iterator.toint() + Int64(slab) * (inputs.weights.shape[2] * self.tiling.unit_bytes)
 
     @cute.jit
-    def _open(self, stage: Int32, phase: Int32, tile: Tile, count: Int32) -> None:
-        """Wait for a stage to be free, and announce the tile and how many bytes will come."""
-        cute.arch.mbarrier_wait(self.ring.empty(stage), phase ^ 1)
-        if cute.arch.lane_idx() == 0:
-            self.ring.write_header(stage, tile)
-            cute.arch.mbarrier_arrive_and_expect_tx(self.ring.full(stage), count)
-        cute.arch.sync_warp()
-
-    def _close(self, stage: Int32) -> None:
-        """With FP8, every lane arrives too, once the row scales that it fetches are in."""
-        if self.tiling.fp8:
-            arrive_after_words(self.ring.full(stage).toint())
-
-    @cute.jit
-    def _load_steps(
+    def _load_tile(
         self,
         atom: cute.CopyAtom,
-        x: cute.Tensor,
-        row_scales: cute.Tensor,
-        source: Int64,
+        inputs: Inputs,
         tile: Tile,
-        step: Int32,
-        steps: Int32,
+        slab_index: Int32,
+        reused: Int32,
+        slab: Int32,
+        split: Int32,
         stage: Int32,
         phase: Int32,
-    ) -> None:
-        """Fill a stage with `steps` steps from `step` on. `source` is the start of this lane's slab."""
+    ) -> tuple[Int32, Int32]:
         t = self.tiling
-        lane, boxes = cute.arch.lane_idx(), divide_up(tile.rows, t.box_rows)
-        box_bytes = t.box_rows * PANEL_BYTES
-        self._open(stage, phase, tile, steps * (tile.slabs * t.unit_bytes + boxes * (t.panels_per_step * box_bytes)))
-        data, full = self.ring.data(stage), self.ring.full(stage)
-        if lane < tile.slabs:
-            to = data + t.units_at + lane * (t.splits * t.unit_bytes)
-            copy_bulk(to, source + step * t.unit_bytes, steps * t.unit_bytes, full.toint())
+        steps, warp, sharers = inputs.weights.shape[2], slab * t.splits + split, 4 // t.splits
+        boxes = divide_up(tile.rows, t.box_rows)
+        count = divide_up(boxes - slab, sharers) * (t.panels_per_step * t.box_rows * PANEL_BYTES)
+        count += t.unit_bytes * Int32(slab < tile.slabs)
+        source = self._slab_address(inputs, slab_index + slab)
+        # Weights that are read once must not push the rows, the offsets and this code out of L2.
+        policy = cache_policy(keep=reused)
+        token = slab * 32 + cute.arch.lane_idx()
+        row = tile.first_row + min(token, tile.rows - 1)
+        scales = cute.make_tensor(inputs.row_scales.iterator + Int64(row) * steps, steps)
+        next_scale = scales[min(split, steps - 1)] if cutlass.const_expr(t.fp8) else Float32(0)
 
-        # Rows of other experts come along in the last box, and TMA gives zeros past T and K.
-        dtype = atom.value_type
+        for step in cutlass.range(split, steps + split, t.splits, unroll=1):
+            scale = next_scale
+            if cutlass.const_expr(t.fp8):
+                next_scale = scales[min(step + t.splits, steps - 1)]
+            self.ring.wait_empty(stage, phase)
+            data, full = self.ring.data(stage), self.ring.full(stage)
+            if step < steps:
+                if slab < tile.slabs:
+                    to = data + t.units_at + warp * t.unit_bytes
+                    copy_bulk(to, source + step * t.unit_bytes, t.unit_bytes, full.toint(), policy)
+                for box in cutlass.range(slab, boxes, sharers, unroll=1):
+                    to = data + split * (t.panels_per_step * t.panel_bytes) + box * (t.box_rows * PANEL_BYTES)
+                    self._load_box(atom, inputs.x, tile.first_row + box * t.box_rows, step, to, full)
+            if cutlass.const_expr(t.fp8):
+                if token < t.row_scale_bytes // 4:
+                    # Within each 16 rows, the four that a consumer thread sums lie side by side.
+                    place = (token & ~15) + (token & 6) * 2 + (token >> 2 & 2) + (token & 1)
+                    store_shared(data + t.row_scales_at + split * t.row_scale_bytes + place * 4, [scale])
+            self.ring.publish(stage, tile, warp, count if step < steps else Int32(0))
+            stage, phase = self.ring.advance(stage, phase)
+
+        self.ring.wait_empty(stage, phase)
+        count = tile.slabs * FACTOR_BYTES if warp == 0 else Int32(0)
+        if count > 0:
+            source = inputs.factors.iterator.toint() + Int64(slab_index) * FACTOR_BYTES
+            copy_bulk(self.ring.data(stage), source, count, self.ring.full(stage).toint(), policy)
+        self.ring.publish(stage, tile, warp, count)
+        return self.ring.advance(stage, phase)
+
+    def _load_box(self, atom: cute.CopyAtom, x: cute.Tensor, row: Int32, step: Int32, to: Int32, full: Any) -> None:
+        """One box of rows in each panel of a step. Other experts' rows may come along; past T and K come zeros."""
+        t, dtype = self.tiling, atom.value_type
         box = panel_layout(dtype, t.box_rows)
-        pointer = cute.recast_ptr(cute.make_ptr(dtype, data, cutlass.AddressSpace.smem, assumed_align=1024), box.inner)
-        slots = cute.make_layout(
-            (t.panel_bytes // box_bytes, t.splits * t.panels_per_step),
-            stride=(box_bytes * 8 // dtype.width, t.panel_bytes * 8 // dtype.width),
-        )
-        # (box, boxes of a panel, panels) on both sides
+        pointer = cute.recast_ptr(cute.make_ptr(dtype, to, cutlass.AddressSpace.smem, assumed_align=1024), box.inner)
+        panels = cute.make_layout(t.panels_per_step, stride=t.panel_bytes * 8 // dtype.width)
+        from_boxes = cute.local_tile(cute.domain_offset((row, 0), x), box.outer.shape, (0, None))
+        # (box, panels) on both sides
         to_boxes, from_boxes = cpasync.tma_partition(
             atom,
             0,
             cute.make_layout(1),
-            cute.make_tensor(pointer, cute.prepend(slots, box.outer)),
-            cute.group_modes(
-                cute.local_tile(cute.domain_offset((tile.first_row, 0), x), box.outer.shape, (None, None)), 0, 2
-            ),
+            cute.make_tensor(pointer, cute.prepend(panels, box.outer)),
+            cute.group_modes(from_boxes, 0, 2),
         )
-        for i in cutlass.range(boxes, unroll=1):
-            for panel in cutlass.range_constexpr(t.splits * t.panels_per_step):
-                if panel < t.panels_per_step or panel // t.panels_per_step < steps:
-                    from_box = from_boxes[None, i, step * t.panels_per_step + panel]
-                    cute.copy(atom, from_box, to_boxes[None, i, panel], tma_bar_ptr=full)
-
-        if cutlass.const_expr(t.fp8):
-            # Within each 16 rows, the four that a consumer thread sums lie side by side.
-            place = (lane & 16) + (lane & 6) * 2 + (lane >> 2 & 2) + (lane & 1)
-            for i in cutlass.range(divide_up(tile.rows, 32), unroll=1):
-                row = tile.first_row + min(i * 32 + lane, tile.rows - 1)
-                scale = row_scales.iterator.toint() + (Int64(row) * row_scales.shape[1] + step) * 4
-                for split in cutlass.range_constexpr(t.splits):
-                    if split < steps:
-                        to = data + t.row_scales_at + split * t.row_scale_bytes + (i * 32 + place) * 4
-                        copy_word(to, scale + 4 * split)
-        self._close(stage)
+        for panel in range(t.panels_per_step):
+            cute.copy(atom, from_boxes[None, step * t.panels_per_step + panel], to_boxes[None, panel], tma_bar_ptr=full)

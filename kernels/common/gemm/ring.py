@@ -10,9 +10,12 @@ from dsv4_cute.kernels.common.gemm.schedule import divide
 from dsv4_cute.kernels.common.gemm.tiling import HEADER_BYTES, Tiling
 from dsv4_cute.kernels.common.ptx.shared_memory import arrive_once_if, load_shared, store_shared
 
+# Named barriers. The last two are the first of one for each consumer warpgroup.
+PRODUCERS_BARRIER, CONSUMERS_BARRIER, GROUP_BARRIERS, TURN_BARRIERS = 1, 2, 3, 7
+
 
 class Tile(NamedTuple):
-    """What the producer tells the consumers, in the header of a tile's first and last stage."""
+    """What the producer tells the consumers, in each stage's header."""
 
     first_row: Int32
     rows: Int32  # 0 ends the kernel
@@ -47,6 +50,9 @@ class Ring:
     def maxima(self) -> Int32:
         return self._at(self.tiling.maxima_at)
 
+    def ends(self) -> Int32:
+        return self._at(self.tiling.ends_at)
+
     def data(self, stage: Any) -> Int32:
         return self._at(stage * self.tiling.stage_bytes)
 
@@ -59,8 +65,17 @@ class Ring:
         wraps = stage == self.tiling.stages - 1
         return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), phase ^ Int32(wraps)
 
-    def write_header(self, stage: Int32, tile: Tile) -> None:
-        store_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), tile)
+    def wait_empty(self, stage: Int32, phase: Int32) -> None:
+        cute.arch.mbarrier_wait(self.empty(stage), phase ^ 1)
+
+    @cute.jit
+    def publish(self, stage: Int32, tile: Tile, warp: Int32, count: Int32) -> None:
+        """Once for each producer warp, after its stores and after starting copies of `count` bytes."""
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            if warp == 0:
+                store_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), tile)
+            cute.arch.mbarrier_arrive_and_expect_tx(self.full(stage), count)
 
     def read_header(self, stage: Int32) -> Tile:
         return Tile(*load_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), 4))

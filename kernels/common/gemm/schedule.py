@@ -1,4 +1,4 @@
-"""The list of tiles, which one warp derives from the experts' end rows. It needs no table and no planning launch.
+"""The list of tiles, which a warp derives from the experts' end rows. It needs no planning launch.
 
 Each lane owns a run of consecutive experts. Ends are clamped to be rising and at most T, so that any values are safe.
 """
@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, Int64
+
+from dsv4_cute.kernels.common.ptx.shared_memory import load_past_l1, load_shared, store_shared
 
 BAND = 8  # row tiles that pass over all the weights together, so that a wave's rows and weights both stay in L2
 
@@ -21,14 +23,15 @@ class Offsets(NamedTuple):
     rows: Int32
 
 
-class Run(NamedTuple):
-    """A lane's experts."""
-
-    first: Int32
-    last: Int32  # one past
+class Survey(NamedTuple):
+    # Of this lane's run:
+    first_expert: Int32
     first_row: Int32
-    first_tile: Int32  # row tiles before them
+    first_tile: Int32
     end_tile: Int32
+    # Of all experts:
+    rows: Int32
+    row_tiles: Int32
 
 
 def divide(a: Any, b: Any) -> Int32:
@@ -41,17 +44,23 @@ def divide_up(a: Any, b: Any) -> Int32:
 
 
 @cute.jit
-def _end_of(offsets: Offsets, expert: Int32) -> Int32:
-    """An expert's end row, at most T. Counting from the back skips a leading 0."""
-    end = offsets.rows
-    if offsets.words_each > 0:
-        at = offsets.words.shape[0] - (offsets.experts - expert) * offsets.words_each
-        low, top = offsets.words[at], offsets.words[at + offsets.words_each - 1]
-        if top < 0:
-            end = Int32(0)
-        elif (low >= 0) & ((top == 0) | (offsets.words_each == 1)):
-            end = min(low, end)
-    return end
+def copy_ends(offsets: Offsets, ends: Int32, threads: cutlass.Constexpr) -> None:
+    """Put each expert's end row, at most T, in shared memory at `ends`. Counting from the back skips a leading 0."""
+    for expert in cutlass.range(cute.arch.thread_idx()[0] & (threads - 1), offsets.experts, threads, unroll=1):
+        end = offsets.rows
+        if offsets.words_each > 0:
+            word = offsets.words.shape[0] - (offsets.experts - expert) * offsets.words_each
+            at = offsets.words.iterator.toint() + Int64(word * 4)
+            low, top = load_past_l1(at), load_past_l1(at + (offsets.words_each - 1) * 4)
+            if top < 0:
+                end = Int32(0)
+            elif (low >= 0) & ((top == 0) | (offsets.words_each == 1)):
+                end = min(low, end)
+        store_shared(ends + expert * 4, [end])
+
+
+def _end_after(start: Int32, ends: Int32, expert: Int32) -> Int32:
+    return cutlass.max(start, load_shared(ends + expert * 4, 1)[0])
 
 
 @cute.jit
@@ -67,58 +76,52 @@ def _scan(value: Int32, combine: cutlass.Constexpr) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def survey_rows(offsets: Offsets) -> tuple[Int32, Int32, Int32, Int32]:
-    """This lane's first expert, the one past its last, and its first row; and the rows that any expert has."""
-    length = divide_up(offsets.experts, 32)
-    first = min(cute.arch.lane_idx() * length, offsets.experts)
-    last = min(first + length, offsets.experts)
+def survey(ends: Int32, experts: Int32, width: cutlass.Constexpr) -> Survey:
+    """Count the rows, and the row tiles of at most `width`."""
+    length = divide_up(experts, 32)
+    first = min(cute.arch.lane_idx() * length, experts)
+    last = min(first + length, experts)
     end = Int32(0)
     for expert in cutlass.range(first, last, unroll=1):
-        end = max(end, _end_of(offsets, expert))
-    first_row, live_rows = _scan(end, cutlass.max)
-    return first, last, first_row, live_rows
+        end = _end_after(end, ends, expert)
+    first_row, rows = _scan(end, cutlass.max)
 
-
-@cute.jit
-def survey_tiles(offsets: Offsets, width: cutlass.Constexpr) -> tuple[Run, Int32]:
-    """This lane's run, and the number of row tiles in all."""
-    first, last, first_row, _ = survey_rows(offsets)
     start, tiles = first_row, Int32(0)
     for expert in cutlass.range(first, last, unroll=1):
-        end = max(start, _end_of(offsets, expert))
+        end = _end_after(start, ends, expert)
         tiles += divide_up(end - start, width)
         start = end
-    first_tile, total = _scan(tiles, Int32.__add__)
-    return Run(first, last, first_row, first_tile, first_tile + tiles), total
+    first_tile, row_tiles = _scan(tiles, Int32.__add__)
+    return Survey(first, first_row, first_tile, first_tile + tiles, rows, row_tiles)
 
 
 @cute.jit
 def locate(
-    offsets: Offsets, run: Run, tile: Int32, columns: Int32, widths: cutlass.Constexpr
-) -> tuple[Int32, Int32, Int32, Int32]:
-    """A tile's expert, first row, row count and column, where each row tile has `columns` tiles."""
+    ends: Int32, found: Survey, tile: Int32, columns: Int32, widths: cutlass.Constexpr
+) -> tuple[Int32, Int32, Int32, Int32, Int32]:
+    """A tile's expert, first row, row count and column, and that expert's row tiles. Each has `columns` tiles."""
     row_tile = divide(tile, columns)
-    expert, start, end, first_tile, end_tile = (
-        run.first - 1,
-        run.first_row,
-        run.first_row,
-        run.first_tile,
-        run.first_tile,
-    )
-    owner = (run.first_tile <= row_tile) & (row_tile < run.end_tile)
+    expert, start, end = found.first_expert - 1, found.first_row, found.first_row
+    first_tile, end_tile = found.first_tile, found.first_tile
+    owner = (found.first_tile <= row_tile) & (row_tile < found.end_tile)
     while owner & (end_tile <= row_tile):
         expert, start, first_tile = expert + 1, end, end_tile
-        end = max(start, _end_of(offsets, expert))
+        end = _end_after(start, ends, expert)
         end_tile += divide_up(end - start, widths[-1])
-    lane = cute.arch.popc(cute.arch.vote_ballot_sync(run.end_tile <= row_tile))
+    lane = cute.arch.popc(cute.arch.vote_ballot_sync(found.end_tile <= row_tile))
     expert, start, end, first_tile = [cute.arch.shuffle_sync(v, lane) for v in (expert, start, end, first_tile)]
 
     row_tiles = divide_up(end - start, widths[-1])
-    band = divide(row_tile - first_tile, BAND) * BAND
-    within_band, band_height = tile - (first_tile + band) * columns, min(row_tiles - band, BAND)
-    column = divide(within_band, band_height)
-    # An expert's tiles are equally tall, since a short last tile would decode its weights for a few rows.
-    grain = widths[-1] - ((0, *widths))[-2]
-    height = min(divide_up(divide_up(end - start, row_tiles), grain) * grain, widths[-1])
-    first_row = start + (band + within_band - column * band_height) * height
-    return expert, first_row, min(height, end - first_row), column
+    first_row, rows, column = start, end - start, tile - first_tile * columns
+    if row_tiles > 1:
+        band = divide(row_tile - first_tile, BAND) * BAND
+        within_band, band_height = column - band * columns, min(row_tiles - band, BAND)
+        column = divide(within_band, band_height)
+        # The rows are dealt evenly in grains, since a short last tile would decode its weights for a few rows.
+        grain = widths[-1] - (0, *widths)[-2]
+        grains, place = divide_up(rows, grain), band + within_band - column * band_height
+        each = divide(grains, row_tiles)
+        taller = grains - each * row_tiles
+        first_row += (place * each + min(place, taller)) * grain
+        rows = min((each + Int32(place < taller)) * grain, end - first_row)
+    return expert, first_row, rows, column, row_tiles

@@ -15,6 +15,7 @@ SHEET_BYTES = ROUND * 64  # a round of one half of one slab, as 16-bit values
 HEADER_BYTES = 16
 GROUP_SLABS = 4  # slabs whose SwiGLU outputs make one FP8 group of 128
 MAXIMA_BYTES = ROUND * GROUP_SLABS * 4
+MOST_EXPERTS = 1024
 _MOST_STAGES = 10
 
 
@@ -31,6 +32,7 @@ class Tiling:
     widths: tuple[int, ...]  # the row counts that the main loop is compiled for, rising, in multiples of 8
     shared_kib: int
     quantize_out: bool = False  # the SwiGLU epilogue writes E4M3 and a scale for each 128
+    box: int = 0
 
     @property
     def fp8(self) -> bool:
@@ -52,7 +54,7 @@ class Tiling:
     @property
     def box_rows(self) -> int:
         """Rows in one TMA copy: small boxes fetch fewer rows in vain, and large ones take fewer instructions."""
-        return 8 if self.width <= 32 else 16
+        return self.box or (8 if self.width <= 32 else 16)
 
     @property
     def panels_per_step(self) -> int:
@@ -80,7 +82,7 @@ class Tiling:
     def row_scale_bytes(self) -> int:
         return _round_up(self.width, 32) * 4 if self.fp8 else 0
 
-    # An epilogue stage: factors, the sums of the other K splits, and two rounds of sheets for each slab.
+    # An epilogue stage: factors, the sums of the other K splits or else FP8 maxima, and two rounds of sheets for each slab.
 
     @property
     def partials_at(self) -> int:
@@ -88,7 +90,7 @@ class Tiling:
 
     @property
     def sheets_at(self) -> int:
-        return self.partials_at + (self.splits - 1) * self.slabs * 64 * self.width * 4
+        return self.partials_at + max((self.splits - 1) * self.slabs * 64 * self.width * 4, 2 * MAXIMA_BYTES)
 
     @property
     def sheets_per_slab(self) -> int:
@@ -100,11 +102,11 @@ class Tiling:
         epilogue = self.sheets_at + self.slabs * self.sheets_per_slab * SHEET_BYTES
         return _round_up(max(main_loop, epilogue), 1024)
 
-    # After the stages: their headers, two buffers of FP8 maxima, and the barriers.
+    # After the stages: their headers, a cluster's FP8 maxima, the experts' end rows, and the barriers.
 
     @property
     def stages(self) -> int:
-        fixed = 2 * MAXIMA_BYTES + 16
+        fixed = 2 * MAXIMA_BYTES + 4 * MOST_EXPERTS + 16
         return min(_MOST_STAGES, (self.shared_kib * 1024 - fixed) // (self.stage_bytes + HEADER_BYTES + 16))
 
     @property
@@ -116,8 +118,12 @@ class Tiling:
         return self.headers_at + self.stages * HEADER_BYTES
 
     @property
-    def barriers_at(self) -> int:
+    def ends_at(self) -> int:
         return self.maxima_at + 2 * MAXIMA_BYTES
+
+    @property
+    def barriers_at(self) -> int:
+        return self.ends_at + 4 * MOST_EXPERTS
 
     @property
     def shared_bytes(self) -> int:

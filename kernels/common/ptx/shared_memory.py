@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Int32
+from cutlass import Int32, Int64
 
-from dsv4_cute.kernels.common.ptx.inline import effect
+from dsv4_cute.kernels.common.ptx.inline import effect, pure
 
 
 def _vector(first: int, count: int) -> tuple[str, str]:
@@ -39,26 +39,40 @@ def store_matrices_transposed(address: Any, matrices: Sequence[Any]) -> None:
     effect("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4};", address, *matrices)
 
 
-def copy_bulk(to: Any, source: Any, count: Any, barrier: Any) -> None:
-    """Copy `count` bytes from global memory, and count them on `barrier`."""
-    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-    effect(text, to, source, count, barrier)
+def load_past_l1(address: Any) -> Any:
+    """A word of global memory. L1 neither serves nor keeps it, so an early read cannot make a later one stale."""
+    return effect("ld.relaxed.gpu.global.b32 $0, [$1];", address, results=[Int32])
 
 
-def copy_word(to: Any, source: Any) -> None:
-    """Copy 4 bytes from global memory without waiting."""
-    effect("cp.async.ca.shared.global [$0], [$1], 4;", to, source)
+def cache_policy(keep: Any) -> Any:
+    """L2's usual policy, or where `keep` is 0, the one that evicts these lines first."""
+    text = (
+        "{.reg .pred p; .reg .b64 usual, first; createpolicy.fractional.L2::evict_normal.b64 usual; "
+        "createpolicy.fractional.L2::evict_first.b64 first; setp.ne.s32 p, $1, 0; selp.b64 $0, usual, first, p;}"
+    )
+    return pure(text, Int64, keep)
 
 
-def arrive_after_words(barrier: Any) -> None:
-    """Arrive at `barrier` once this thread's `copy_word`s have landed."""
-    effect("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
+def copy_bulk(to: Any, source: Any, count: Any, barrier: Any, policy: Any) -> None:
+    """For a whole warp: copy `count` bytes from global memory, once, and count them on `barrier`."""
+    copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+    effect(f"{{.reg .pred p; elect.sync _|p, -1; @p {copy}}}", to, source, count, barrier, policy)
+
+
+def prefetch_bulk(source: Any, count: Any) -> None:
+    """For a whole warp: have L2 fetch `count` bytes."""
+    effect("{.reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$0], $1;}", source, count)
 
 
 def arrive_once_if(barrier: Any, condition: Any) -> None:
     """One lane arrives, unless `condition` is 0. It has no branch, which between wgmmas makes ptxas serialize them."""
     text = "{.reg .pred p; elect.sync _|p, -1; setp.ne.and.s32 p, $1, 0, p; @p mbarrier.arrive.shared.b64 _, [$0];}"
     effect(text, barrier, condition)
+
+
+def named_barrier_if(operation: str, barrier: Any, threads: int, condition: Any) -> None:
+    """`operation` is "sync" or "arrive"; nothing happens where `condition` is 0. It has no branch either."""
+    effect(f"{{.reg .pred p; setp.ne.s32 p, $1, 0; @p bar.{operation} $0, {threads};}}", barrier, condition)
 
 
 def send_word(address: Any, value: Any, barrier: Any, block: Any) -> None:

@@ -10,6 +10,7 @@ from dsv4_cute.formats import levels as block_levels
 from dsv4_cute.formats.slabs import pack_steps, unpack_steps
 from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
 from dsv4_cute.kernels.common.gemm.layout import SLAB_COLUMNS, STEP, STEP_BYTES
+from dsv4_cute.kernels.common.gemm.tiling import MOST_EXPERTS
 
 Fp4Tensor = Nvfp4Tensor | Mxfp4Tensor
 
@@ -116,6 +117,8 @@ def pack_experts(
 
 def empty_packed(shape: tuple[int, ...], kind: int, device: torch.device | str) -> PackedWeights:
     experts, n, k = shape
+    if experts > MOST_EXPERTS:
+        raise ValueError(f"weights must have at most {MOST_EXPERTS} experts, but has {experts}")
     if n % 16:
         raise ValueError(f"weights must have an N that is a multiple of 16, but N is {n}")
     slabs, steps = -(-n // 2 // SLAB_COLUMNS), -(-k // STEP)

@@ -55,6 +55,7 @@ def launch_gemm(
         out.view(torch.bfloat16) if fp16 else out,
         factors if out_scales is None else out_scales,
         blocks,
+        _EARLY_STEPS,
         words_each_end,
         int(row_scales is not None),
         int(zero_tail),
@@ -67,6 +68,7 @@ def launch_gemm(
 
 
 _UNUSED = SwiGLU()
+_EARLY_STEPS = 3
 
 
 def gemm_kernels(arch: str, format: str, compute: str, quantize_out: bool = False) -> set[KernelSpec]:

@@ -23,7 +23,7 @@ def _shape(name: str, fp8: bool, wgmma: bool) -> dict[str, Any]:
     if name == "split":  # too few tiles to fill the GPU: one slab a block, and each warpgroup takes a quarter of K
         return {"slabs": 1, "splits": 4, "groups": 4, "widths": (8, 16) if wgmma else (8,)}
     if name == "narrow":  # bound by memory: four warpgroups hide each other's decoding
-        return {"slabs": 4, "splits": 1, "groups": 4, "widths": _eights(32 if not wgmma else 56 if fp8 else 96)}
+        return {"slabs": 4, "splits": 1, "groups": 4, "widths": _eights(32 if not wgmma else 48 if fp8 else 96)}
     if not wgmma:
         return {"slabs": 4, "splits": 1, "groups": 2, "widths": (16, 32, 48, 64)}
     # Bound by the tensor cores: as many rows for each decoded weight as the registers hold.
