@@ -34,6 +34,7 @@ class Output(NamedTuple):
     fp16: Int32
     has_swiglu: Int32
     limit: Float32
+    gate_limit: Float32
     alpha: Float32
     up_offset: Float32
 
@@ -149,7 +150,7 @@ class Epilogue:
             ups = [sums[4 * eight + i] * up_factor + up_bias for i in (2, 3)]
             results = [gates, ups]
             if swiglu:
-                gates = [min_keeping_nan(gate, out.limit) for gate in gates]
+                gates = [min_keeping_nan(gate, out.gate_limit) for gate in gates]
                 ups = [max_keeping_nan(min_keeping_nan(up, out.limit), -out.limit) + out.up_offset for up in ups]
                 results = [[gate * logistic_base2(gate * exponent) * up for gate, up in zip(gates, ups, strict=True)]]
             for half, (first, second) in zip(halves, results, strict=True):

@@ -43,7 +43,7 @@ class GroupedGemmBase:
             tensor(Uint8 if t.quantize_out else BFloat16, rows, size(8)),
             tensor(Float32, size(), size(), align=4),
             *(Int32(0) for _ in range(7)),
-            *(Float32(0) for _ in range(3)),
+            *(Float32(0) for _ in range(4)),
         )
 
     @cute.jit
@@ -64,6 +64,7 @@ class GroupedGemmBase:
         fp16: Int32,
         has_swiglu: Int32,
         limit: Float32,
+        gate_limit: Float32,
         alpha: Float32,
         up_offset: Float32,
         stream: Any,
@@ -73,7 +74,8 @@ class GroupedGemmBase:
         atom, x_boxes = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), x, box, box.outer.shape)
         offsets = Offsets(ends, words_each_end, weights.shape[0], x.shape[0])
         inputs = Inputs(x_boxes, row_scales, weights, factors, offsets, early_steps)
-        output = Output(out, out_scales, row_scales, has_row_factors, fp16, has_swiglu, limit, alpha, up_offset)
+        activation = has_swiglu, limit, gate_limit, alpha, up_offset
+        output = Output(out, out_scales, row_scales, has_row_factors, fp16, *activation)
         self.kernel(atom, inputs, output, zero_tail).launch(
             grid=(blocks, 1, 1),
             block=(128 * t.groups + 128, 1, 1),

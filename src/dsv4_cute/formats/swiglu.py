@@ -27,20 +27,34 @@ class SwiGLU:
                 raise ValueError(f"{name} must be finite, but is {value}")
 
 
+@dataclass(frozen=True)
+class SplitLimitSwiGLU(SwiGLU):
+    """Private, for `compat`: the gate has a limit of its own, and `limit` is up's alone."""
+
+    gate_limit: float = math.inf
+
+
+def limits_of(swiglu: SwiGLU) -> tuple[float, float]:
+    """Up's limit and the gate's."""
+    limit = math.inf if swiglu.limit is None else float(swiglu.limit)
+    return limit, swiglu.gate_limit if isinstance(swiglu, SplitLimitSwiGLU) else limit
+
+
 def _check_number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, but is a {type(value).__name__}")
 
 
 def swiglu_numbers(swiglu: SwiGLU | None) -> list[float]:
-    """[limit, alpha, up_offset], or [] for no activation: the form that an opaque function can take."""
+    """[limit, alpha, up_offset, gate limit], or [] for no activation: the form that an opaque function can take."""
     if swiglu is None:
         return []
     if not isinstance(swiglu, SwiGLU):
         raise TypeError(f"swiglu must be a SwiGLU or None, but is a {type(swiglu).__name__}")
-    return [math.inf if swiglu.limit is None else float(swiglu.limit), float(swiglu.alpha), float(swiglu.up_offset)]
+    limit, gate_limit = limits_of(swiglu)
+    return [limit, float(swiglu.alpha), float(swiglu.up_offset), gate_limit]
 
 
 @functools.lru_cache(maxsize=64)
 def swiglu_from_numbers(*numbers: float) -> SwiGLU | None:
-    return SwiGLU(*numbers) if numbers else None
+    return SplitLimitSwiGLU(*numbers) if numbers else None

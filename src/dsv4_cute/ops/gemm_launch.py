@@ -1,12 +1,11 @@
 """One launch of the grouped GEMM, on rows that are already as the kernel reads them."""
 
-import math
 
 import torch
 
 from dsv4_cute import jit
 from dsv4_cute.formats.packed import LAYOUTS, PackedWeights
-from dsv4_cute.formats.swiglu import SwiGLU
+from dsv4_cute.formats.swiglu import SwiGLU, limits_of
 from dsv4_cute.jit import Gpu, KernelSpec
 from dsv4_cute.ops import gemm_plans
 
@@ -61,7 +60,7 @@ def launch_gemm(
         int(zero_tail),
         int(fp16),
         int(swiglu is not None),
-        math.inf if activation.limit is None else float(activation.limit),
+        *limits_of(activation),
         float(activation.alpha),
         float(activation.up_offset),
     )

@@ -3,7 +3,7 @@
 import torch
 
 from dsv4_cute.formats.packed import PackedWeights, unpack_expert
-from dsv4_cute.formats.swiglu import SwiGLU
+from dsv4_cute.formats.swiglu import SwiGLU, limits_of
 from dsv4_cute.formats.tensors import Fp8Tensor, QuantizedTensor
 from dsv4_cute.reference.quantize import dequantize, quantize_fp8
 
@@ -37,8 +37,8 @@ def rows_as_multiplied(x: torch.Tensor | QuantizedTensor, compute: str) -> torch
 
 def apply_swiglu(sums: torch.Tensor, swiglu: SwiGLU) -> torch.Tensor:
     gate, up = sums.chunk(2, -1)
-    if swiglu.limit is not None:
-        gate, up = gate.clamp(max=swiglu.limit), up.clamp(-swiglu.limit, swiglu.limit)
+    limit, gate_limit = limits_of(swiglu)
+    gate, up = gate.clamp(max=gate_limit), up.clamp(-limit, limit)
     return gate * torch.sigmoid(swiglu.alpha * gate) * (up + swiglu.up_offset)
 
 
