@@ -174,7 +174,8 @@ class Epilogue:
         self,
         chunks: list[Any],
         out: Output,
-        tile: Tile, data: Int32,
+        tile: Tile,
+        data: Int32,
         slab: Int32,
         token: Int32,
         number: cutlass.Constexpr,
@@ -202,7 +203,9 @@ class Epilogue:
                     to = out.values.iterator.toint() + row * out.values.shape[1] + column + s * SLAB_COLUMNS
                     store_global(to, quantized[s][0])
             if column & 127 == 0:
-                store_global(out.scales.iterator.toint() + (row * out.scales.shape[1] + (column >> 7)) * 4, [quantized[0][1]])
+                store_global(
+                    out.scales.iterator.toint() + (row * out.scales.shape[1] + (column >> 7)) * 4, [quantized[0][1]]
+                )
 
     @cute.jit
     def _group_maximum(

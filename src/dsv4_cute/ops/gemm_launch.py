@@ -1,6 +1,5 @@
 """One launch of the grouped GEMM, on rows that are already as the kernel reads them."""
 
-
 import torch
 
 from dsv4_cute import jit
@@ -67,7 +66,7 @@ def launch_gemm(
 
 
 _UNUSED = SwiGLU()
-_EARLY_STEPS = 3
+_EARLY_STEPS = 6
 
 
 def gemm_kernels(arch: str, format: str, compute: str, quantize_out: bool = False) -> set[KernelSpec]:

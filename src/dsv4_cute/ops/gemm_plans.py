@@ -27,7 +27,8 @@ def _shape(name: str, fp8: bool, wgmma: bool) -> dict[str, Any]:
     if not wgmma:
         return {"slabs": 4, "splits": 1, "groups": 2, "widths": (16, 32, 48, 64)}
     # Bound by the tensor cores: as many rows for each decoded weight as the registers hold.
-    return {"overlap_from": 48, "slabs": 4, "splits": 1, "groups": 2, "widths": (16, 32, 48, *_eights(128 if fp8 else 152, first=64))}
+    widths = (16, 32, 48, *_eights(128 if fp8 else 144, first=64))
+    return {"slabs": 4, "splits": 1, "groups": 2, "widths": widths} | ({} if fp8 else {"overlap_from": 48, "batch": 2})
 
 
 PLAN_NAMES = ("split", "narrow", "wide")
@@ -38,7 +39,10 @@ def named_plan(name: str, layout: str, quantize_out: bool, shared_bytes: int, wg
     settings = _shape(name, layout == "mxfp4_fp8", wgmma)
     settings |= {"layout": layout, "quantize_out": quantize_out, "shared_kib": shared_bytes // 1024}
     kernel = "sm90.grouped_gemm.GroupedGemm" if wgmma else "portable.grouped_gemm.GroupedGemm"
-    return Plan(kernel_spec(kernel, **settings), Tiling(**{k: v for k, v in settings.items() if k not in ("batch", "overlap_from")}))
+    return Plan(
+        kernel_spec(kernel, **settings),
+        Tiling(**{k: v for k, v in settings.items() if k not in ("batch", "overlap_from")}),
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,7 +58,7 @@ def choose_plan(
     chosen = plan("narrow")
     if rows_each > 0.8 * chosen.tiling.width:
         chosen = plan("wide")
-    elif rows_each <= plan("split").tiling.width and steps >= 8 and busy_experts * slabs < 8 * gpu.sms:
+    elif steps >= 8 and rows_each <= (plan("split").tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
         chosen = plan("split")
     return chosen.spec, count_blocks(gpu, chosen.tiling)
 
