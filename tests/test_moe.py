@@ -242,24 +242,6 @@ def test_workspace_grows_with_slots_and_not_with_experts(mode):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-def test_compiles_to_one_graph(device, mode):
-    layer = make_layer(device, mode)
-    expert_map = torch.tensor([-1, 3, 2, 1, 0], device=device)
-    workspace = poisoned_workspace(layer.experts, 9, 3)
-
-    def twice(x, ids, weights):
-        y = run_moe(x, layer.experts, ids, weights)
-        return run_moe(y, layer.experts, ids, weights, expert_map=expert_map, out=y, workspace=workspace)
-
-    torch.compiler.reset()
-    backend = "inductor" if device.type != "cpu" and mode == "mxfp4" else "aot_eager"
-    compiled = torch.compile(twice, fullgraph=True, backend=backend)
-    for tokens in 5, 9:  # the second call makes the token count symbolic
-        routed = draw(layer, tokens)
-        assert_same_bits(compiled(*routed), twice(*routed))
-
-
-@pytest.mark.parametrize("mode", MODES[1:])
 @pytest.mark.parametrize("tokens", [1, 64, 1000, 16384])
 def test_384_experts_with_one_taking_half(cuda, mode, tokens):
     layer = make_layer(cuda, mode, count=384, hidden=128, intermediate=128)
@@ -413,3 +395,21 @@ def test_four_launches_of_listed_kernels(mode, arch):
             run_moe(x, experts, ids, weights)
         assert len(launches) == 4
         assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, 4, tokens)
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_compiles_to_one_graph(device, mode):
+    layer = make_layer(device, mode)
+    expert_map = torch.tensor([-1, 3, 2, 1, 0], device=device)
+    workspace = poisoned_workspace(layer.experts, 9, 3)
+
+    def twice(x, ids, weights):
+        y = run_moe(x, layer.experts, ids, weights)
+        return run_moe(y, layer.experts, ids, weights, expert_map=expert_map, out=y, workspace=workspace)
+
+    torch.compiler.reset()
+    backend = "inductor" if device.type != "cpu" and mode == "mxfp4" else "aot_eager"
+    compiled = torch.compile(twice, fullgraph=True, backend=backend)
+    for tokens in 5, 9:  # the second call makes the token count symbolic
+        routed = draw(layer, tokens)
+        assert_same_bits(compiled(*routed), twice(*routed))

@@ -115,7 +115,7 @@ def _moe(
     )
     if x.device.type == "cpu":
         out.copy_(reference.moe(x, experts, topk_ids, topk_weights, expert_map))
-    elif len(x):
+    elif x.shape[0]:
         topk_weights = dense(topk_weights, topk_weights.itemsize)  # any copy must come before the GEMMs
         buffers = carve_workspace(experts, topk_ids.numel(), workspace)
         launch_route(x, topk_ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
@@ -149,7 +149,7 @@ def launch_experts(experts: Experts, buffers: Buffers, expected_rows: int) -> No
 
 def expected_rows(experts: Experts, topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> int:
     """How many slots this rank would serve if routing were even. It only chooses the GEMMs' tiles."""
-    everywhere = experts.num_experts if expert_map is None else max(len(expert_map), experts.num_experts)
+    everywhere = experts.num_experts if expert_map is None else max(expert_map.shape[0], experts.num_experts)
     return -(-topk_ids.numel() * experts.num_experts // everywhere)
 
 

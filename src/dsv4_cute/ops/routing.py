@@ -45,7 +45,7 @@ def launch_route(
         run, shares = _ceil_div(tokens, waves * sms), 1
     ids = _words(topk_ids)
     mapping = (ids[0], 0) if expert_map is None else _words(expert_map)
-    spec = _route_spec(x.dtype, row_scales is not None, len(ends), few)
+    spec = _route_spec(x.dtype, row_scales is not None, ends.shape[0], few)
     x = x if _has_aligned_rows(x) else dense(x)
     jit.launch(spec, x.device, x, *ids, *mapping, top_k, places, ends, rows, row_scales, run, shares)
 
@@ -57,7 +57,7 @@ def launch_sum(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch.Ten
     one must wait for its own predecessor before it lets this one start, as the GEMMs do.
     """
     result = out if _has_aligned_rows(out) else out.new_empty(out.shape)
-    spec = _sum_spec(out.dtype, topk_weights.dtype, len(out) <= _FEW_TOKENS)
+    spec = _sum_spec(out.dtype, topk_weights.dtype, out.shape[0] <= _FEW_TOKENS)
     jit.launch(spec, out.device, rows, places, topk_weights, result)
     if not _has_aligned_rows(out):
         out.copy_(result)
