@@ -394,7 +394,7 @@ def test_four_launches_of_listed_kernels(mode, arch):
             x, ids, weights = draw(Layer(experts, None, None, ()), tokens)
             run_moe(x, experts, ids, weights)
         assert len(launches) == 4
-        assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, 4, tokens)
+        assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, tokens)
 
 
 @pytest.mark.parametrize("mode", MODES[1:])

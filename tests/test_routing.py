@@ -52,7 +52,7 @@ ROUTINGS = [  # tokens, top_k, experts, hidden, the ids' type, the map's type
     (129, 6, 32, 4096, torch.int32, torch.int32),
     (700, 33, 3, 96, torch.int64, torch.int64),
     (16384, 6, 384, 1056, torch.int32, None),
-    (30011, 6, 1000, 32, torch.int64, torch.int32),
+    (30011, 6, 1024, 32, torch.int64, torch.int32),
 ]
 
 

@@ -7,8 +7,6 @@ import torch
 from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.formats.swiglu import SwiGLU
 
-MAX_EXPERTS = 8192  # the sort keeps two counters for each in shared memory
-
 
 @dataclass(frozen=True, eq=False)
 class Experts:
@@ -28,8 +26,6 @@ class Experts:
                 f"down must have shape (E, H, I) = {(experts, hidden, outputs // 2)} to follow gate_up of shape "
                 f"(E, 2 I, H) = {tuple(self.gate_up.shape)}, but has {tuple(self.down.shape)}"
             )
-        if experts > MAX_EXPERTS:
-            raise ValueError(f"gate_up must hold at most {MAX_EXPERTS} experts, but holds {experts}")
         if self.down._format != self.gate_up._format:
             raise ValueError(f"down must be {self.gate_up._format} like gate_up, but is {self.down._format}")
         if self.down.compute != self.compute:

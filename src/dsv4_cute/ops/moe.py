@@ -37,12 +37,12 @@ def run_moe(
     """
     _check_experts(experts)
     device = experts.device
-    check_tensor("x", x, tuple(ROW_TYPES), ("tokens", experts.hidden_size), device)
+    check_tensor("x", x, ROW_TYPES, ("tokens", experts.hidden_size), device)
     check_tensor("topk_ids", topk_ids, INDEX_TYPES, (x.shape[0], "top_k"), device)
     tokens, top_k = topk_ids.shape
     if not 1 <= top_k <= MAX_TOP_K:
         raise ValueError(f"topk_ids must have 1 to {MAX_TOP_K} columns, but has {top_k}")
-    check_tensor("topk_weights", topk_weights, tuple(WEIGHT_TYPES), (tokens, top_k), device)
+    check_tensor("topk_weights", topk_weights, WEIGHT_TYPES, (tokens, top_k), device)
     if expert_map is not None:
         check_tensor("expert_map", expert_map, INDEX_TYPES, ("global experts",), device)
     if workspace is not None:
@@ -82,11 +82,11 @@ def moe_workspace_bytes(experts: Experts, tokens: int, top_k: int) -> int:
     return _workspace_bytes(experts, tokens * top_k)
 
 
-def moe_kernels(arch: str, format: str, compute: str, experts: int, max_tokens: int) -> set[KernelSpec]:
-    """Every kernel that `run_moe` may launch for this many local experts of "nvfp4" or "mxfp4" weights."""
+def moe_kernels(arch: str, format: str, compute: str, max_tokens: int) -> set[KernelSpec]:
+    """Every kernel that `run_moe` may launch for "nvfp4" or "mxfp4" weights, whatever their shapes."""
     fp8 = compute == "fp8"
     gemms = gemm_kernels(arch, format, compute) | gemm_kernels(arch, format, compute, quantize_out=fp8)
-    return gemms | routing_kernels(experts, fp8, max_tokens)
+    return gemms | routing_kernels(fp8, max_tokens)
 
 
 def _check_experts(experts: object) -> None:

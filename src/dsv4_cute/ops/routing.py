@@ -1,24 +1,36 @@
 """Planning and launching the kernels on either side of an expert layer's two GEMMs."""
 
 import functools
+import itertools
+from typing import NamedTuple
 
 import torch
 
 from dsv4_cute import jit
 from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.kernels.common.gemm.tiling import MOST_EXPERTS
 from dsv4_cute.ops.dispatch import dense
+from dsv4_cute.ops.rows import TYPE_NAMES
 
-ROW_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-WEIGHT_TYPES = {torch.float32: "fp32", **ROW_TYPES}
+ROW_TYPES = (torch.bfloat16, torch.float16)
+WEIGHT_TYPES = (torch.float32, *ROW_TYPES)
 MAX_TOP_K = 256  # a block of the sort has a thread for each slot of a token
-
-# Up to here the time is all latency, so the work is spread as thinly as it can be. Beyond, it is all bandwidth.
-_FEW_TOKENS = 128
-_ROUTE_THREADS = {True: 256, False: 1024}
-_ROUTE_VECTORS = {True: 1, False: 4}
-_SUM_VECTORS = {True: 1, False: 2}
-_SUM_IN_FLIGHT = {True: 8, False: 2}
 _COLUMNS_A_VECTOR = 256  # 16 bytes in each lane of a warp
+
+
+class _Plan(NamedTuple):
+    route_threads: int
+    route_vectors: int
+    sum_vectors: int
+    sum_in_flight: int
+
+
+_THIN = _Plan(256, 1, 1, 8)  # with few tokens the time is all latency, so each warp gets as little work as can be
+_WIDE = _Plan(1024, 4, 2, 2)  # with many it is all bandwidth
+
+
+def _plan_for(tokens: int) -> _Plan:
+    return _THIN if tokens <= 128 else _WIDE
 
 
 def launch_route(
@@ -35,17 +47,16 @@ def launch_route(
     `places` gets each slot's row, or -1 for a dropped slot, and `ends` each expert's end row.
     """
     (tokens, hidden), top_k = x.shape, topk_ids.shape[1]
-    few = tokens <= _FEW_TOKENS
-    threads = _ROUTE_THREADS[few]
-    if few:
-        run, shares = 1, _ceil_div(hidden, _ROUTE_VECTORS[few] * _COLUMNS_A_VECTOR * threads // 32)
+    plan = _plan_for(tokens)
+    if plan is _THIN:
+        run, shares = 1, _ceil_div(hidden, plan.route_vectors * _COLUMNS_A_VECTOR * plan.route_threads // 32)
     else:  # whole waves of one block an SM, and as few as can be, since each block counts all the ids
         sms = jit.gpu_of(x.device).sms
-        waves = _ceil_div(tokens, threads // top_k * sms)
+        waves = _ceil_div(tokens, plan.route_threads // top_k * sms)
         run, shares = _ceil_div(tokens, waves * sms), 1
     ids = _words(topk_ids)
     mapping = (ids[0], 0) if expert_map is None else _words(expert_map)
-    spec = _route_spec(x.dtype, row_scales is not None, ends.shape[0], few)
+    spec = _route_spec(plan, x.dtype, row_scales is not None)
     x = x if _has_aligned_rows(x) else dense(x)
     jit.launch(spec, x.device, x, *ids, *mapping, top_k, places, ends, rows, row_scales, run, shares)
 
@@ -57,40 +68,27 @@ def launch_sum(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch.Ten
     one must wait for its own predecessor before it lets this one start, as the GEMMs do.
     """
     result = out if _has_aligned_rows(out) else out.new_empty(out.shape)
-    spec = _sum_spec(out.dtype, topk_weights.dtype, out.shape[0] <= _FEW_TOKENS)
+    spec = _sum_spec(_plan_for(out.shape[0]), out.dtype, topk_weights.dtype)
     jit.launch(spec, out.device, rows, places, topk_weights, result)
-    if not _has_aligned_rows(out):
+    if result is not out:
         out.copy_(result)
 
 
-def routing_kernels(experts: int, fp8: bool, max_tokens: int) -> set[KernelSpec]:
-    sizes = {True, max_tokens <= _FEW_TOKENS}
-    routes = {_route_spec(dtype, fp8, experts, few) for dtype in ROW_TYPES for few in sizes}
-    return routes | {_sum_spec(dtype, weights, few) for dtype in ROW_TYPES for weights in WEIGHT_TYPES for few in sizes}
+def routing_kernels(fp8: bool, max_tokens: int) -> set[KernelSpec]:
+    cases = list(itertools.product({_THIN, _plan_for(max_tokens)}, ROW_TYPES))
+    return {_route_spec(*case, fp8) for case in cases} | {_sum_spec(*case, w) for case in cases for w in WEIGHT_TYPES}
 
 
 @functools.cache
-def _route_spec(dtype: torch.dtype, fp8: bool, experts: int, few: bool) -> KernelSpec:
-    threads = _ROUTE_THREADS[few]
-    return kernel_spec(
-        "portable.moe_route.Route",
-        dtype=ROW_TYPES[dtype],
-        fp8=fp8,
-        capacity=max(512, threads, 1 << (experts - 1).bit_length()),
-        threads=threads,
-        vectors=_ROUTE_VECTORS[few],
-    )
+def _route_spec(plan: _Plan, dtype: torch.dtype, fp8: bool) -> KernelSpec:
+    sizes = {"capacity": MOST_EXPERTS, "threads": plan.route_threads, "vectors": plan.route_vectors}
+    return kernel_spec("portable.moe_route.Route", dtype=TYPE_NAMES[dtype], fp8=fp8, **sizes)
 
 
 @functools.cache
-def _sum_spec(dtype: torch.dtype, weight_dtype: torch.dtype, few: bool) -> KernelSpec:
-    return kernel_spec(
-        "portable.moe_sum.WeightedSum",
-        dtype=ROW_TYPES[dtype],
-        weight_dtype=WEIGHT_TYPES[weight_dtype],
-        vectors=_SUM_VECTORS[few],
-        in_flight=_SUM_IN_FLIGHT[few],
-    )
+def _sum_spec(plan: _Plan, dtype: torch.dtype, weight_dtype: torch.dtype) -> KernelSpec:
+    types = {"dtype": TYPE_NAMES[dtype], "weight_dtype": TYPE_NAMES[weight_dtype]}
+    return kernel_spec("portable.moe_sum.WeightedSum", **types, vectors=plan.sum_vectors, in_flight=plan.sum_in_flight)
 
 
 def _words(indices: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -46,7 +46,7 @@ def model_kernels(
 def weight_kernels(weights: PackedWeights | Experts, arch: str, max_tokens: int) -> set[KernelSpec]:
     if isinstance(weights, PackedWeights):
         return grouped_gemm_kernels(arch, weights._format, weights.compute, weights._sizes[2])
-    layer = moe_kernels(arch, weights.down._format, weights.compute, weights.num_experts, max_tokens)
+    layer = moe_kernels(arch, weights.down._format, weights.compute, max_tokens)
     return layer | weight_kernels(weights.gate_up, arch, max_tokens) | weight_kernels(weights.down, arch, max_tokens)
 
 
@@ -76,13 +76,11 @@ def _format_kernels(arch: str, hidden: int) -> set[KernelSpec]:
 def _expert_kernels(
     arch: str, hidden: int, experts: ExpertShapes, compute: str | None, tp: int, max_tokens: int
 ) -> set[KernelSpec]:
-    # A rank may hold any number of the experts, down to the one shared expert.
-    counts = {experts.count, *(1 << bit for bit in range(experts.count.bit_length()))}
     specs = expert_scales_kernels(arch) if "nvfp4" in experts.formats else set()  # for `compat`
     for format, mode in expert_modes(experts, compute):
         slices = {len(shard_columns(experts.intermediate, format, mode, rank, tp)) for rank in range(tp)}
         specs = specs.union(
             *(grouped_gemm_kernels(arch, format, mode, k) for k in {hidden, experts.intermediate, *slices}),
-            *(moe_kernels(arch, format, mode, count, max_tokens) for count in counts),
+            moe_kernels(arch, format, mode, max_tokens),
         )
     return specs
