@@ -1,7 +1,7 @@
 """Gives rows that are sorted by expert their own scales, from scales that are kept expert by expert.
 
-A warp takes a row. Its lanes go through the experts' ends together, to count the 128-row tiles that lie before the
-row's expert, and then fetch the row's scales from their tile.
+A warp takes a row. Its lanes find the first expert that ends after the row, count the 128-row tiles of the experts
+before that one, and fetch the row's scales from their tile.
 """
 
 from typing import Any
@@ -63,16 +63,18 @@ class GatherExpertScales:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         if row < rows:
-            expert, start, tile = Int32(0), Int32(0), Int32(0)
-            for earlier in cutlass.range(lane, ends.shape[0], 32, unroll=4):
+            expert = Int32(ends.shape[0])
+            for candidate in cutlass.range(lane, ends.shape[0], 32, unroll=4):
+                if ends[candidate] > row:
+                    expert = cutlass.min(expert, candidate)
+            expert = cute.arch.warp_redux_sync(expert, "min")
+            start, tile = Int32(0), Int32(0)
+            for earlier in cutlass.range(lane, expert, 32, unroll=1):
                 begin, end = Int32(0), clamped(ends[earlier], rows)
                 if earlier > 0:
                     begin = clamped(ends[earlier - 1], rows)
-                if end <= row:
-                    expert += 1
-                    start = cutlass.max(start, end)
-                    tile += (cutlass.max(end - begin, 0) + TILE_ROWS - 1) // TILE_ROWS
-            expert = cute.arch.warp_redux_sync(expert, "add")
+                start = cutlass.max(start, end)
+                tile += (cutlass.max(end - begin, 0) + TILE_ROWS - 1) // TILE_ROWS
             offset = row - cute.arch.warp_redux_sync(start, "max")
             tile = cute.arch.warp_redux_sync(tile, "add") + offset // TILE_ROWS
 
