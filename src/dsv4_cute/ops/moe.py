@@ -8,7 +8,7 @@ import torch
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import PackedWeights
-from dsv4_cute.formats.swiglu import SwiGLU, swiglu_numbers
+from dsv4_cute.formats.swiglu import swiglu_from_numbers, swiglu_numbers
 from dsv4_cute.formats.tensors import FP8_GROUP, count_groups
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.dispatch import dense, opaque
@@ -101,17 +101,19 @@ def _moe(
     gate_up_meta: list[int],
     down_tensors: list[torch.Tensor],
     down_meta: list[int],
-    swiglu: list[float],
+    activation: list[float],
     topk_ids: torch.Tensor,
     topk_weights: torch.Tensor,
     expert_map: torch.Tensor | None,
     out: torch.Tensor,
     workspace: torch.Tensor | None,
 ) -> None:
+    swiglu = swiglu_from_numbers(*activation)
+    assert swiglu is not None
     experts = Experts(
         PackedWeights._from_parts(gate_up_tensors, gate_up_meta),
         PackedWeights._from_parts(down_tensors, down_meta),
-        SwiGLU(*swiglu),
+        swiglu,
     )
     if x.device.type == "cpu":
         out.copy_(reference.moe(x, experts, topk_ids, topk_weights, expert_map))
