@@ -28,7 +28,7 @@ def _shape(name: str, fp8: bool, wgmma: bool) -> dict[str, Any]:
         return {"slabs": 4, "splits": 1, "groups": 2, "widths": (16, 32, 48, 64)}
     # Bound by the tensor cores: as many rows for each decoded weight as the registers hold.
     widths = (16, 32, 48, *_eights(128 if fp8 else 144, first=64))
-    return {"slabs": 4, "splits": 1, "groups": 2, "widths": widths} | ({} if fp8 else {"overlap_from": 48, "batch": 2})
+    return {"slabs": 4, "splits": 1, "groups": 2, "widths": widths} | ({} if fp8 else {"batch": 2})
 
 
 PLAN_NAMES = ("split", "narrow", "wide")
