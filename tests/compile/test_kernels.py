@@ -1,6 +1,7 @@
 """Every kernel family compiles for its chips, without spills, serialized wgmma or too much shared memory."""
 
 import ast
+import contextlib
 import functools
 import json
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from dsv4_cute.jit.build import build_all
+from dsv4_cute.jit.build import BuildFailed, build_all
 from dsv4_cute.jit.key import spec_from_json
 from dsv4_cute.warming.kernel_lists import model_kernels
 from dsv4_cute.warming.manifest import built_in_models, read_manifest
@@ -94,17 +95,29 @@ def test_every_kernel_in_use_was_discovered(dry_run):
     assert {spec.name for spec in dry_run[0] | warmed("sm_90a") | warmed("sm_100a")} <= set(FAMILIES)
 
 
+@pytest.fixture(scope="module")
+def variants(dry_run, request):
+    """The specs for each selected family and chip. They are built together here, to start the compiler less often."""
+    selected = [item.callspec.params for item in request.session.items if "variants" in item.fixturenames]
+    chosen = {}
+    for family, arch in ((params["family"], params["arch"]) for params in selected):
+        served, tested = ({spec for spec in specs if spec.name == family} for specs in (warmed(arch), dry_run[0]))
+        if not request.config.getoption("--all-kernels"):
+            chosen[family, arch] = most_varied(served or tested, VARIANTS[family.partition(".")[0]][arch])
+        else:  # the dry run plans for Hopper, so its variants need not fit another chip
+            chosen[family, arch] = served | tested if arch == "sm_90a" else served or tested
+    for arch in {arch for _, arch in chosen}:
+        with contextlib.suppress(BuildFailed):  # the family's own test reports it
+            build_all([spec for (_, chip), specs in chosen.items() if chip == arch for spec in specs], arch)
+    return chosen
+
+
 @pytest.mark.parametrize(
     ("family", "arch"), [(family, arch) for family in FAMILIES for arch in VARIANTS[family.partition(".")[0]]]
 )
-def test_family_compiles_cleanly(family, arch, dry_run, request):
-    served, tested = ({spec for spec in specs if spec.name == family} for specs in (warmed(arch), dry_run[0]))
-    # The dry run plans for Hopper, so its variants need not fit another chip.
-    specs = served | tested if arch == "sm_90a" else served or tested
-    assert specs, f"neither warm-up nor any GPU test uses {family}"
-    if not request.config.getoption("--all-kernels"):
-        specs = most_varied(served or tested, VARIANTS[family.partition(".")[0]][arch])
+def test_family_compiles_cleanly(family, arch, variants):
+    assert variants[family, arch], f"neither warm-up nor any GPU test uses {family}"
     fixed = family not in SHARED_MEMORY_SIZED_AT_LAUNCH
-    entries = build_all(specs, arch).entries
-    faults = {str(spec): faults_of(entry.binary, fixed_shared_memory=fixed) for spec, entry in entries.items()}
-    assert {spec: found for spec, found in faults.items() if found} == {}
+    entries = build_all(variants[family, arch], arch).entries
+    faults = {spec: faults_of(entry.binary, fixed_shared_memory=fixed) for spec, entry in entries.items()}
+    assert not any(faults.values()), "\n".join(f"{spec}: {', '.join(found)}" for spec, found in faults.items() if found)
