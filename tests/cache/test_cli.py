@@ -23,7 +23,7 @@ def run(capsys):
         with pytest.raises(SystemExit) as exit:
             cli.main(shlex.split(line))
         printed = capsys.readouterr()
-        assert exit.value.code == status, printed
+        assert exit.value.code == status, printed.out + printed.err
         return json.loads(printed.out) if "--json" in line else printed.out + printed.err
 
     return run

@@ -16,13 +16,20 @@ pytestmark = pytest.mark.compiler
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def flavour():
+    import cutlass
+
+    return cutlass.CUDA_VERSION.major
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, flavour):
     sandbox = Sandbox(tmp_path_factory.mktemp("real"), real_compiler=True)
-    code = """
-        get(0); get(1)
+    code = f"""
+        get(0, cuda={flavour}); get(1, cuda={flavour})
         assert "cutlass" not in sys.modules
         try:
-            get(cuda=12)
+            get(cuda={12 if flavour == 13 else 13})
         except cache.KernelError as error:
             print(error, file=sys.stderr)
     """
@@ -41,8 +48,9 @@ def assert_checks_its_arguments(function):
         function(torch.zeros(2, dtype=torch.int32))
 
 
-def test_another_cuda_flavour_is_refused_with_what_to_install(built):
-    assert "pip uninstall nvidia-cutlass-dsl-libs-cu13" in built.log
+def test_another_cuda_flavour_is_refused_with_what_to_install(built, flavour):
+    remedy = "uninstall nvidia-cutlass-dsl-libs-cu13" if flavour == 13 else "install 'nvidia-cutlass-dsl[cu13]'"
+    assert f"Run: pip {remedy}" in built.log
 
 
 @pytest.mark.parametrize("memfd", [True, False])
@@ -64,14 +72,14 @@ def test_libraries_load_apart_and_outlive_their_files(built, tmp_path, monkeypat
         assert_checks_its_arguments(function)
 
 
-def test_old_bytecode_is_not_compiled_and_no_linker_is_needed(built, tmp_path):
+def test_old_bytecode_is_not_compiled_and_no_linker_is_needed(built, tmp_path, flavour):
     sandbox = Sandbox(tmp_path, real_compiler=True)
     helper = sandbox.kernels / "factor.py"
     py_compile.compile(helper, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     before = helper.stat()
     helper.write_text("FACTOR = 7654321\n")
     os.utime(helper, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert sandbox.run("get(); get()", PATH="") == ["built", "found"]
+    assert sandbox.run(f"get(cuda={flavour}); get(cuda={flavour})", PATH="", HOME=os.devnull) == ["built", "found"]
 
     (entry,) = entries_of(sandbox.cache)
     old, new = (struct.pack("<i", factor) for factor in (1234567, 7654321))

@@ -160,9 +160,9 @@ def _run_grouped_gemm(
 ) -> Any:
     experts = _experts(model, inputs, format, compute)
     weights, swiglu = (experts.down, None) if down else (experts.gate_up, experts.swiglu)
-    ends = torch.arange(1, experts.num_experts + 1) * tokens // experts.num_experts
+    ends = torch.arange(1, experts.num_experts + 1, device=inputs.device) * tokens // experts.num_experts
     x = inputs.rows(rows, tokens, weights.shape[-1])
-    return run_grouped_gemm(x, weights, ends.to(inputs.device), swiglu=swiglu)
+    return run_grouped_gemm(x, weights, ends, swiglu=swiglu)
 
 
 def _run_moe(
@@ -239,7 +239,7 @@ def _paged_indexer_topk(model: Manifest, inputs: Inputs, tokens: int, queries: i
     sequences, pages = max(1, tokens // queries), _KEYS // _PAGE
     q, _, weights = _indexer_operands(model, inputs, sequences * queries, keys=1)
     lengths = inputs.integers(_KEYS - 256, _KEYS, sequences, queries, dtype=torch.int32)
-    table = torch.arange(pages, dtype=torch.int32).flip(0).repeat(sequences, 1).to(inputs.device)
+    table = torch.arange(pages, dtype=torch.int32, device=inputs.device).flip(0).repeat(sequences, 1)
     cache = _key_cache(inputs, _KEYS, torch.int32)
     return paged_indexer_topk(q.unflatten(0, (-1, queries)), cache, weights, lengths, table, model.indexer.top_k)
 
