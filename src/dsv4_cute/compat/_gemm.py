@@ -13,13 +13,10 @@ from dsv4_cute.formats.packed import LAYOUTS, PackedWeights, pack_experts
 from dsv4_cute.formats.swiglu import SplitLimitSwiGLU, SwiGLU
 from dsv4_cute.formats.swizzle import TILE_ROWS, padded_shape, unswizzle
 from dsv4_cute.formats.tensors import NVFP4_BLOCK, Nvfp4Tensor
-from dsv4_cute.jit import KernelSpec
 from dsv4_cute.jit.toolchain import default_cuda
-from dsv4_cute.ops.dequantize import dequantize_kernels
 from dsv4_cute.ops.dispatch import opaque
 from dsv4_cute.ops.expert_scales import expert_scales_kernels, gather_expert_scales
-from dsv4_cute.ops.gemm_launch import gemm_kernels
-from dsv4_cute.ops.grouped_gemm import run_grouped_gemm
+from dsv4_cute.ops.grouped_gemm import grouped_gemm_kernels, run_grouped_gemm
 from dsv4_cute.ops.rows import check_number
 from dsv4_cute.warming.warm import warm_kernels
 
@@ -104,7 +101,8 @@ def warmup_compilation(
     device = torch.empty(0, device=device).device
     if device.type != "cpu":
         arch = jit.gpu_of(device).arch
-        warm_kernels(_kernels(arch, compute), arch, default_cuda(), device)
+        specs = grouped_gemm_kernels(arch, "nvfp4", compute, 2 * K_packed) | expert_scales_kernels(arch)
+        warm_kernels(specs, arch, default_cuda(), device)
 
 
 def warmup_fused_swiglu_compilation(
@@ -119,11 +117,6 @@ def warmup_fused_swiglu_compilation(
     """`warmup_compilation`: the same kernels serve with and without SwiGLU, at every limit."""
     check_number("swiglu_limit", swiglu_limit, allow_zero=True)
     warmup_compilation(num_experts, K_packed, N_packed, device, compute=compute)
-
-
-def _kernels(arch: str, compute: str) -> set[KernelSpec]:
-    expansion = dequantize_kernels(arch, "nvfp4", global_scale=False) if compute == "bf16" else set()
-    return gemm_kernels(arch, "nvfp4", compute) | expansion | expert_scales_kernels(arch)
 
 
 def _run(
