@@ -62,9 +62,12 @@ def group_products(mma: Any, upper: list[Int32], lower: list[Int32], tokens: lis
 class Fp8Gemv:
     """`rows` weight rows, a divisor of 128, and `tokens` tokens a block."""
 
-    def __init__(self, fp8_rows: bool, residual: bool, rows: int, k_warps: int, tokens: int, stages: int) -> None:
+    def __init__(
+        self, fp8_rows: bool, residual: bool, rows: int, k_warps: int, tokens: int, stages: int, blocks_per_sm: int
+    ) -> None:
         self.fp8_rows, self.residual = fp8_rows, residual
         self.rows, self.k_warps, self.tokens, self.stages = rows, k_warps, tokens, stages
+        self.blocks_per_sm = blocks_per_sm  # caps the registers
         self.threads = 32 * (rows // 16) * k_warps
         self.x_bytes = GROUP if fp8_rows else 2 * GROUP  # of one token's group
 
@@ -100,7 +103,7 @@ class Fp8Gemv:
         self.kernel(source, row_scales, out).launch(
             grid=(blocks, 1, 1),
             block=(self.threads, 1, 1),
-            min_blocks_per_mp=2,
+            min_blocks_per_mp=self.blocks_per_sm,
             preferred_smem_carveout=100,
             stream=stream,
             use_pdl=True,

@@ -9,7 +9,7 @@ from dsv4_cute import jit
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.fp8_weight import Fp8Weight, check_columns, row_slabs
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, count_groups
-from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
 from dsv4_cute.ops.dispatch import dense, is_dense, opaque
 from dsv4_cute.ops.rows import TYPE_NAMES
 from dsv4_cute.reference import fp8_gemv as reference
@@ -17,6 +17,7 @@ from dsv4_cute.reference import fp8_gemv as reference
 _WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _RESULT_TYPES = (torch.bfloat16, torch.float32)
 _WIDE_FROM = 12288  # outputs
+_BLOCK_SHARED_BYTES = 99 * 1024  # the most that a block's stages take
 
 
 def quantize_fp8_weight(w: torch.Tensor, *, residual: bool = False) -> Fp8Weight:
@@ -111,7 +112,7 @@ def _multiply(
     in_place = is_dense(out, out.element_size()) and not _overlap(x, out)
     result = out if in_place else torch.empty(out.shape, dtype=out.dtype, device=device)
     jit.launch(
-        _gemv_spec(x_scales is not None, residual is not None, len(values) >= _WIDE_FROM),
+        _gemv_spec(jit.gpu_of(device).arch, x_scales is not None, residual is not None, len(values) >= _WIDE_FROM),
         device,
         _bytes(x),
         None if x_scales is None else dense(x_scales, 4),
@@ -127,9 +128,9 @@ def _multiply(
 
 
 def fp8_gemv_kernels(arch: str, outputs: int, max_tokens: int) -> set[KernelSpec]:
-    """Every form of the product for N = `outputs`. They depend on neither the chip, K nor the token count."""
+    """Every form of the product for N = `outputs`. They depend on neither K nor the token count."""
     both = (False, True)
-    return {_gemv_spec(fp8_rows, residual, outputs >= _WIDE_FROM) for fp8_rows in both for residual in both}
+    return {_gemv_spec(arch, fp8_rows, residual, outputs >= _WIDE_FROM) for fp8_rows in both for residual in both}
 
 
 def quantize_fp8_weight_kernels(arch: str) -> set[KernelSpec]:
@@ -137,8 +138,8 @@ def quantize_fp8_weight_kernels(arch: str) -> set[KernelSpec]:
 
 
 @functools.cache
-def _gemv_spec(fp8_rows: bool, residual: bool, wide: bool) -> KernelSpec:
-    """Wide tiles reread x least; narrow ones fill the GPU when N is small. The stages fit in 99 KB."""
+def _gemv_spec(arch: str, fp8_rows: bool, residual: bool, wide: bool) -> KernelSpec:
+    """Wide tiles reread x least; narrow ones fill the GPU when N is small."""
     rows, k_warps = (128, 1) if wide else (32, 4)
     stages = (3 if residual else 4) if wide else (2 if residual else 3)
     return kernel_spec(
@@ -149,6 +150,7 @@ def _gemv_spec(fp8_rows: bool, residual: bool, wide: bool) -> KernelSpec:
         k_warps=k_warps,
         tokens=16,
         stages=stages,
+        blocks_per_sm=Gpu(arch, 0).shared_bytes // _BLOCK_SHARED_BYTES,
     )
 
 
