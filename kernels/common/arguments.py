@@ -18,6 +18,6 @@ def tensor(dtype: Any, *shape: Any, align: int = 16) -> cute.Tensor:
 
 
 def strided_rows(dtype: Any, rows: Any, columns: Any, align: int = 16) -> cute.Tensor:
-    """A matrix whose rows start at multiples of `align` bytes. The stride is 64-bit, and so are offsets made from it."""
+    """A matrix whose rows start at multiples of `align` bytes. The stride is 64-bit, as are offsets made from it."""
     stride = cute.sym_int64(divisibility=max(1, align * 8 // dtype.width))
     return make_fake_tensor(dtype, (rows, columns), (stride, 1), assumed_align=align)

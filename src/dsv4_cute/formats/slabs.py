@@ -1,4 +1,4 @@
-"""Moving weights into the order and bit positions that the GEMM's threads read (kernels/common/gemm/layout.py), and back.
+"""Moving weights to and from the order and bit positions that the GEMM's threads read (kernels/common/gemm/layout.py).
 
 Rows here are (2, R, ...): R gate rows and their R up rows, with R a multiple of 32 and K a multiple of 128.
 A *level* is a block's stored scale: for NVFP4 its 5 exponent and 3 mantissa bits, for MXFP4 its place among the

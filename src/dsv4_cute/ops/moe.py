@@ -163,7 +163,7 @@ def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None
     else:
         memory = workspace.narrow(0, -workspace.data_ptr() % _ALIGN, total)
     places, ends, rows, row_scales, activations, activation_scales = (
-        start + memory.storage_offset() for start in starts
+        start + int(memory.storage_offset()) for start in starts
     )
     words, halves = memory.view(torch.int32), memory.view(torch.bfloat16)
 
