@@ -17,7 +17,8 @@ from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.ptx.async_copy import copy_4_bytes, copy_16_bytes
-from dsv4_cute.kernels.common.ptx.fp8_mma import e4m3_to_bf16, int4_to_bf16, mma_bf16, mma_e4m3
+from dsv4_cute.kernels.common.ptx.fp8_weights import e4m3_to_bf16, int4_to_bf16
+from dsv4_cute.kernels.common.ptx.mma import mma_sync
 
 GROUP = 128
 CHUNK = 16  # bytes in one copy or load
@@ -50,12 +51,12 @@ def decoded(decode: Any, words: list[Int32]) -> list[Int32]:
     return [pair for word in words for pair in decode(word)]
 
 
-def group_products(mma: Any, upper: list[Int32], lower: list[Int32], tokens: list[list[Int32]]) -> list[list[Float32]]:
+def group_products(upper: list[Int32], lower: list[Int32], tokens: list[list[Int32]], fp8: bool) -> list[list[Float32]]:
     """For each tile of 8 tokens: rows g and g + 8 times tokens 2 t and 2 t + 1, summed over one group."""
     sums = [[Float32(0)] * 4 for _ in tokens]
     for i in range(0, len(upper), 2):
         weights = upper[i], lower[i], upper[i + 1], lower[i + 1]
-        sums = [mma(weights, words[i : i + 2], so_far) for words, so_far in zip(tokens, sums, strict=True)]
+        sums = [mma_sync(so_far, weights, words[i : i + 2], fp8) for words, so_far in zip(tokens, sums, strict=True)]
     return sums
 
 
@@ -244,16 +245,16 @@ class Fp8Gemv:
             values = [decoded(e4m3_to_bf16, words) for words in values]
             tokens = [decoded(e4m3_to_bf16, words) if self.fp8_rows else words for words in tokens]
 
-        def accumulate(into: cute.Tensor, mma: Any, weights: list[list[Int32]], scales: list[Float32]) -> None:
-            for tile, parts in enumerate(group_products(mma, weights[0], weights[1], tokens)):
+        def accumulate(into: cute.Tensor, weights: list[list[Int32]], scales: list[Float32]) -> None:
+            for tile, parts in enumerate(group_products(weights[0], weights[1], tokens, both_fp8)):
                 for i, part in enumerate(parts):
                     x_scale = staged.x_scales[tiles[tile] + lane % 4 * 2 + i % 2, stage] if self.fp8_rows else 1.0
                     into[i, tile] += part * (scales[i // 2] * x_scale)
 
-        accumulate(sums, mma_e4m3 if both_fp8 else mma_bf16, values, [block_scale] * 2)
+        accumulate(sums, values, [block_scale] * 2)
         if self.residual:
             codes = [decoded(int4_to_bf16, lane_words(staged.residual, stage, at, lane, GROUP // 2)) for at in rows]
-            accumulate(residual_sums, mma_bf16, codes, [staged.residual_scales[at + lane // 4, stage] for at in rows])
+            accumulate(residual_sums, codes, [staged.residual_scales[at + lane // 4, stage] for at in rows])
 
     @cute.jit
     def store(self, parts: cute.Tensor, out: cute.Tensor, outputs: Int32, first_row: Int32, first_token: Int32) -> None:

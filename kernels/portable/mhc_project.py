@@ -8,8 +8,8 @@ from cutlass import BFloat16, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.common.arguments import size, tensor
-from dsv4_cute.kernels.common.ptx.bf16_mma import mma_16x8x16
 from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
+from dsv4_cute.kernels.common.ptx.mma import mma_sync
 from dsv4_cute.kernels.common.ptx.words import load_words, prefetch
 from dsv4_cute.kernels.common.vectors import store_run, widen
 from dsv4_cute.kernels.portable.mhc_geometry import PROJECTIONS, RECORD, SLAB, TILE_TOKENS, VECTOR
@@ -128,9 +128,9 @@ class MhcProject:
             a = [upper[0], lower[0], upper[1], lower[1]]
             for panel in range(PANELS):
                 b = _four_words(staged + 8 * panel * STAGED_ROW + 32 * (step // 2) + 4 * (step % 2)).load()
-                fresh[panel] = mma_16x8x16(a, [b[0], b[1]], mma_16x8x16(a, [b[2], b[3]], fresh[panel]))
-            fresh[PANELS] = mma_16x8x16(a, upper, fresh[PANELS])
-            fresh[PANELS + 1] = mma_16x8x16(a, lower, fresh[PANELS + 1])
+                fresh[panel] = mma_sync(mma_sync(fresh[panel], a, [b[2], b[3]]), a, [b[0], b[1]])
+            fresh[PANELS] = mma_sync(fresh[PANELS], a, upper)
+            fresh[PANELS + 1] = mma_sync(fresh[PANELS + 1], a, lower)
         for i, value in enumerate(value for fragment in fresh for value in fragment):
             sums[i] += value
 

@@ -11,7 +11,7 @@ from cutlass import Float32, Int16, Int32, Uint8, const_expr
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows
 from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan, multiply, pack_e4m3, unpack_e4m3
-from dsv4_cute.kernels.common.ptx.fp8_mma import encode_int4
+from dsv4_cute.kernels.common.ptx.fp8_weights import encode_int4
 from dsv4_cute.kernels.common.reduce import abs_max, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES
 

@@ -11,7 +11,7 @@ from dsv4_cute.kernels.common.ptx.inline import effect, pure
 _WIDEST = 4
 
 
-def _operands(first: int, count: int) -> tuple[str, str]:
+def vector_operands(first: int, count: int) -> tuple[str, str]:
     """The type suffix and the register list of an access."""
     return f".v{count}.b32" if count > 1 else ".b32", "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
@@ -19,7 +19,7 @@ def _operands(first: int, count: int) -> tuple[str, str]:
 def load_words(pointer: cute.Pointer, count: int, valid: Any = True, hint: str = "") -> list[Int32]:
     """1, 2 or a multiple of 4 words; zeros if not `valid`. `hint` holds cache qualifiers, such as ".L2::256B"."""
     width = min(count, _WIDEST)
-    suffix, registers = _operands(0, width)
+    suffix, registers = vector_operands(0, width)
     zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(width))
     words: list[Int32] = []
     for first in range(0, count, width):
@@ -33,7 +33,7 @@ def load_words(pointer: cute.Pointer, count: int, valid: Any = True, hint: str =
 def store_words(pointer: cute.Pointer, words: Sequence[Int32], valid: Any = True) -> None:
     """1, 2 or a multiple of 4 words; nothing if not `valid`."""
     width = min(len(words), _WIDEST)
-    suffix, registers = _operands(2, width)
+    suffix, registers = vector_operands(2, width)
     for first in range(0, len(words), width):
         text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.global{suffix} [$0+{4 * first}], {registers}; }}"
         effect(text, pointer.toint(), Int32(Boolean(valid)), *words[first : first + width])

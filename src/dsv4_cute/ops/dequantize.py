@@ -5,10 +5,10 @@ import functools
 import torch
 
 from dsv4_cute import jit
-from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor, QuantizedTensor
+from dsv4_cute.formats.tensors import QuantizedTensor
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.ops.dispatch import dense, opaque
-from dsv4_cute.ops.rows import TYPE_NAMES, as_rows, check_matrix_size, scales_by_row
+from dsv4_cute.ops.rows import TYPE_NAMES, as_rows, check_matrix_size, row_parts, rows_from_parts, scales_by_row
 from dsv4_cute.reference import quantize as reference
 
 _RUN = 8
@@ -19,7 +19,7 @@ def dequantize(x: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         raise TypeError(f"dtype must be {' or '.join(map(str, TYPE_NAMES))}, but is {dtype}")
     check_matrix_size("the tensor", x.shape)
     out = torch.empty(x.shape, dtype=dtype, device=x.device)
-    _dequantize(out, *_fields(x))
+    _dequantize(out, *row_parts(x))
     return out
 
 
@@ -31,49 +31,27 @@ def dequantize_into(out: torch.Tensor, x: QuantizedTensor | torch.Tensor, global
 
     Without its `global_scale`, NVFP4 expands exactly to bf16.
     """
-    if isinstance(x, torch.Tensor):
-        _launch(out, "fp16", x, None, None, 0)
-    else:
-        source, data, scales, row_scales, group = _fields(x)
-        _launch(out, source, data, scales, row_scales if global_scale else None, group)
-
-
-def _fields(x: QuantizedTensor) -> tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | None, int]:
-    """The format's name, data and scales with 8-bit types as bytes, the global scale, and FP8's group."""
-    if isinstance(x, Fp8Tensor):
-        return "fp8", x.values.view(torch.uint8), x.scales.detach(), None, x.group or x.shape[-1]
-    if isinstance(x, Nvfp4Tensor):
-        return "nvfp4", x.codes, x.scales.view(torch.uint8), x.global_scale.detach(), 0
-    assert isinstance(x, Mxfp4Tensor)
-    return "mxfp4", x.codes, x.scales.view(torch.uint8), None, 0
+    tensors, source, group = row_parts(x)
+    _launch(out, "fp16" if source == "plain" else source, group, *(tensors if global_scale else tensors[:2]))
 
 
 @opaque("dequantize", mutates=("out",))
-def _dequantize(
-    out: torch.Tensor,
-    source: str,
-    data: torch.Tensor,
-    scales: torch.Tensor,
-    global_scale: torch.Tensor | None,
-    group: int,
-) -> None:
+def _dequantize(out: torch.Tensor, tensors: list[torch.Tensor], source: str, group: int) -> None:
     if out.device.type != "cpu":
-        _launch(out, source, data, scales, global_scale, group)
+        _launch(out, source, group, *tensors)
     elif out.numel():
-        if global_scale is not None:
-            x: QuantizedTensor = Nvfp4Tensor(data, scales, global_scale)
-        else:
-            x = Fp8Tensor(data, scales, group) if source == "fp8" else Mxfp4Tensor(data, scales)
+        x = rows_from_parts(tensors, source, group)
+        assert isinstance(x, QuantizedTensor)
         out.copy_(reference.dequantize(x, out.dtype))
 
 
 def _launch(
     out: torch.Tensor,
     source: str,
-    data: torch.Tensor,
-    scales: torch.Tensor | None,
-    global_scale: torch.Tensor | None,
     group: int,
+    data: torch.Tensor,
+    scales: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
 ) -> None:
     if not out.numel():
         return

@@ -37,3 +37,8 @@ def dense(tensor: torch.Tensor, align: int = 16) -> torch.Tensor:
     if tensor.requires_grad:
         tensor = tensor.detach()
     return tensor if is_dense(tensor, align) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two contiguous tensors share any bytes."""
+    return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes

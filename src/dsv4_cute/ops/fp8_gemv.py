@@ -10,7 +10,7 @@ from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.fp8_weight import Fp8Weight, check_columns, row_slabs
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, count_groups
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
-from dsv4_cute.ops.dispatch import dense, is_dense, opaque
+from dsv4_cute.ops.dispatch import dense, is_dense, opaque, overlap
 from dsv4_cute.ops.rows import TYPE_NAMES
 from dsv4_cute.reference import fp8_gemv as reference
 
@@ -109,7 +109,7 @@ def _multiply(
         return
     x = dense(x)
     # Blocks store their results while others still read x.
-    in_place = is_dense(out, out.element_size()) and not _overlap(x, out)
+    in_place = is_dense(out, out.element_size()) and not overlap(x, out)
     result = out if in_place else torch.empty(out.shape, dtype=out.dtype, device=device)
     jit.launch(
         _gemv_spec(jit.gpu_of(device).arch, x_scales is not None, residual is not None, len(values) >= _WIDE_FROM),
@@ -173,8 +173,3 @@ def _bytes(matrix: torch.Tensor) -> torch.Tensor:
 
 def _flat_or_empty(scales: torch.Tensor | None, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.float32, device=device) if scales is None else _flat(dense(scales, 4))
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two contiguous tensors share memory."""
-    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes

@@ -5,15 +5,14 @@ import torch
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.formats.swiglu import SwiGLU, swiglu_from_numbers, swiglu_numbers
-from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor, QuantizedTensor, count_groups
+from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, Nvfp4Tensor, QuantizedTensor, count_groups
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.dequantize import dequantize_into, dequantize_kernels
-from dsv4_cute.ops.dispatch import dense, is_dense, opaque
+from dsv4_cute.ops.dispatch import dense, is_dense, opaque, overlap
 from dsv4_cute.ops.gemm_launch import gemm_kernels, launch_gemm
 from dsv4_cute.ops.quantize import quantize_fp8_into, quantize_fp8_kernels
+from dsv4_cute.ops.rows import Rows, row_parts, rows_from_parts
 from dsv4_cute.reference import gemm as reference
-
-Rows = torch.Tensor | Nvfp4Tensor | Mxfp4Tensor | Fp8Tensor
 
 MOST_ROWS = 2**30
 _ROW_TYPES = (torch.bfloat16, torch.float16)
@@ -46,7 +45,7 @@ def run_grouped_gemm(
     else:
         check_tensor("out", out, (dtype,), shape, device)
     tensors, numbers = weights._parts()
-    _grouped_gemm(*_row_parts(x), tensors, numbers, expert_offsets, activation, out)
+    _grouped_gemm(*row_parts(x), tensors, numbers, expert_offsets, activation, out)
     return out
 
 
@@ -80,25 +79,6 @@ def _check_offsets(offsets: torch.Tensor | None, experts: int, device: torch.dev
         )
 
 
-def _row_parts(x: Rows) -> tuple[list[torch.Tensor], str, int]:
-    """Rows as an opaque function takes them: tensors, the format's name, and FP8's group."""
-    if isinstance(x, torch.Tensor):
-        return [x.detach() if x.requires_grad else x], "plain", 0
-    if isinstance(x, Fp8Tensor):
-        return [x.values.view(torch.uint8), x.scales.detach()], "fp8", x.group or x.shape[1]
-    if isinstance(x, Nvfp4Tensor):
-        return [x.codes, x.scales.view(torch.uint8), x.global_scale.detach()], "nvfp4", 0
-    return [x.codes, x.scales.view(torch.uint8)], "mxfp4", 0
-
-
-def _rows_from_parts(tensors: list[torch.Tensor], format: str, group: int) -> Rows:
-    if format == "plain":
-        return tensors[0]
-    if format == "fp8":
-        return Fp8Tensor(tensors[0], tensors[1], group)
-    return Nvfp4Tensor(*tensors) if format == "nvfp4" else Mxfp4Tensor(*tensors)
-
-
 @opaque("grouped_gemm", mutates=("out",))
 def _grouped_gemm(
     x_tensors: list[torch.Tensor],
@@ -113,12 +93,12 @@ def _grouped_gemm(
     weights = PackedWeights._from_parts(weight_tensors, weight_numbers)
     swiglu = swiglu_from_numbers(*activation)
     if out.device.type == "cpu":
-        out.copy_(reference.grouped_gemm(_rows_from_parts(x_tensors, x_format, x_group), weights, offsets, swiglu))
+        out.copy_(reference.grouped_gemm(rows_from_parts(x_tensors, x_format, x_group), weights, offsets, swiglu))
     elif out.shape[0]:
         prepare = _fp8_rows if weights.compute == "fp8" else _bf16_rows
         rows, scales = prepare(x_tensors, x_format, x_group)
         ends = None if offsets is None else dense(offsets, align=4)
-        in_place = is_dense(out) and not _overlap(out, rows)
+        in_place = is_dense(out) and not overlap(out, rows)
         result = out if in_place else torch.empty(out.shape, dtype=out.dtype, device=out.device)
         launch_gemm(rows, scales, weights, ends, swiglu, result, expected_rows=out.shape[0], zero_tail=True)
         if not in_place:
@@ -127,7 +107,7 @@ def _grouped_gemm(
 
 def _bf16_rows(tensors: list[torch.Tensor], format: str, group: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """bf16 rows, and NVFP4's global scales: those wait for the fp32 sums, so that the rows expand exactly."""
-    x = _rows_from_parts(tensors, format, group)
+    x = rows_from_parts(tensors, format, group)
     if isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16:
         return dense(x), None
     rows = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
@@ -143,11 +123,6 @@ def _fp8_rows(tensors: list[torch.Tensor], format: str, group: int) -> tuple[tor
     scales = x.new_empty((x.shape[0], count_groups(x.shape[1], FP8_GROUP)), dtype=torch.float32)
     quantize_fp8_into(x, rows, scales, power_of_two=True)
     return rows, scales
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two dense tensors share any bytes."""
-    return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes
 
 
 def grouped_gemm_kernels(arch: str, format: str, compute: str, k: int) -> set[KernelSpec]:

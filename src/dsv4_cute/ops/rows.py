@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
+from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor, QuantizedTensor
 from dsv4_cute.ops.dispatch import dense
+
+Rows = torch.Tensor | Nvfp4Tensor | Mxfp4Tensor | Fp8Tensor
 
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
 
@@ -38,3 +41,24 @@ def scales_by_row(global_scale: torch.Tensor, shape: Sequence[int]) -> torch.Ten
     if global_scale.numel() > 1:
         global_scale = global_scale.expand(*shape[:-1], 1)
     return dense(global_scale, align=4).view(-1)
+
+
+def row_parts(x: torch.Tensor | QuantizedTensor) -> tuple[list[torch.Tensor], str, int]:
+    """Rows as an opaque function takes them: tensors, with 8-bit types as bytes; the format's name; FP8's group."""
+    if isinstance(x, torch.Tensor):
+        return [x.detach() if x.requires_grad else x], "plain", 0
+    if isinstance(x, Fp8Tensor):
+        return [x.values.view(torch.uint8), x.scales.detach()], "fp8", x.group or x.shape[-1]
+    if isinstance(x, Nvfp4Tensor):
+        return [x.codes, x.scales.view(torch.uint8), x.global_scale.detach()], "nvfp4", 0
+    assert isinstance(x, Mxfp4Tensor)
+    return [x.codes, x.scales.view(torch.uint8)], "mxfp4", 0
+
+
+def rows_from_parts(tensors: list[torch.Tensor], format: str, group: int) -> Rows:
+    """The inverse of `row_parts`."""
+    if format == "plain":
+        return tensors[0]
+    if format == "fp8":
+        return Fp8Tensor(tensors[0], tensors[1], group)
+    return Nvfp4Tensor(*tensors) if format == "nvfp4" else Mxfp4Tensor(*tensors)

@@ -1,10 +1,10 @@
-"""FP8 and INT4 weights, and warp-level products on them. Operands are 32-bit words, as they lie in memory."""
+"""Converting FP8 and INT4 weights. Operands are 32-bit words, as they lie in memory."""
 
 from collections.abc import Sequence
 
 from cutlass import Float32, Int32
 
-from dsv4_cute.kernels.common.ptx.inline import effect, pure
+from dsv4_cute.kernels.common.ptx.inline import pure
 
 
 def e4m3_to_bf16(word: Int32) -> list[Int32]:
@@ -30,19 +30,3 @@ def encode_int4(values: Sequence[Float32]) -> Int32:
     """Two's-complement nibbles, the first lowest: to nearest, ties to even, within 7 either way, and 0 for NaN."""
     text = "{.reg .s32 q; cvt.rni.s32.f32 q, $1; max.s32 q, q, -7; min.s32 q, q, 7; and.b32 $0, q, 15;}"
     return sum(pure(text, Int32, value) << 4 * i for i, value in enumerate(values))
-
-
-def _mma(shape: str, kind: str, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
-    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
-    return effect(text, *a, *b, *sums, results=[Float32] * 4)  # not pure: it must not sink into a divergent branch
-
-
-def mma_bf16(a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
-    """sums + A (16, 16) B (16, 8). The whole warp calls it."""
-    return _mma("m16n8k16", "bf16", a, b, sums)
-
-
-def mma_e4m3(a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
-    """sums + A (16, 32) B (32, 8). The whole warp calls it."""
-    return _mma("m16n8k32", "e4m3", a, b, sums)

@@ -1,0 +1,19 @@
+"""The warp-level matrix instruction, on fragments held as plain words."""
+
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32
+
+from dsv4_cute.kernels.common.ptx.inline import effect
+
+
+def mma_sync(sums: Sequence[Float32], a: Sequence[Int32], b: Sequence[Int32], fp8: bool = False) -> list[Float32]:
+    """sums + a b, for 16 rows, 8 columns and 32 bytes of K, in bf16 or E4M3. The whole warp calls it.
+
+    With g = lane // 4, `a` alternates rows g and g + 8, and `b` is column g.
+    The sums are rows g, g, g + 8, g + 8 of columns 2 (lane % 4) and the next.
+    """
+    shape, kind = ("m16n8k32", "e4m3") if fp8 else ("m16n8k16", "bf16")
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
+    return effect(text, *a, *b, *sums, results=[Float32] * 4)  # not pure: it must not sink into a divergent branch
