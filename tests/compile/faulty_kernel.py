@@ -8,14 +8,15 @@ from dsv4_cute.kernels.common.arguments import size, tensor
 
 class Faulty:
     def __init__(self, shared_kib=99, launch_kib=0, local_array=False):
-        self.shared_kib, self.launch_kib, self.local_array = shared_kib, launch_kib, local_array
+        self.shared_kib, self.local_array = shared_kib, local_array
+        self.launch_bytes = launch_kib * 1024 or None  # in traced code, DSL 4.8 takes only numbers for `or`
 
     def arguments(self):
         return [tensor(cutlass.Int32, size())]
 
     @cute.jit
     def __call__(self, x, stream):
-        self.kernel(x).launch(grid=(1, 1, 1), block=(32, 1, 1), smem=self.launch_kib * 1024 or None, stream=stream)
+        self.kernel(x).launch(grid=(1, 1, 1), block=(32, 1, 1), smem=self.launch_bytes, stream=stream)
 
     @cute.kernel
     def kernel(self, x):
