@@ -8,8 +8,8 @@ import subprocess
 import tempfile
 
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", re.MULTILINE)
-# The DSL refuses to allocate too much, but a larger `smem=` only leaves this message for the launch to print.
-# It is also there when the size is a run-time value.
+# Too large an `smem=`, or with DSL 4.8 too large an allocation, compiles, and leaves this message for the launch to
+# print. It is also there when the size is a run-time value.
 _OVERSIZED_LAUNCH = b"launch shared memory exceeds current GPU arch"
 
 

@@ -36,9 +36,13 @@ def test_too_large_a_launch_is_found(compile_faulty):
     assert faults_of(compile_faulty(launch_kib=100)) == ["too much shared memory"]
 
 
-def test_too_large_an_allocation_does_not_compile(compile_faulty):
-    with pytest.raises(Exception, match="102400 exceeds"):
-        compile_faulty(shared_kib=100)
+def test_too_large_an_allocation_is_found(compile_faulty):
+    try:
+        binary = compile_faulty(shared_kib=100)
+    except Exception as refusal:  # from DSL 4.9 on
+        assert "102400 exceeds" in str(refusal)
+    else:
+        assert faults_of(binary) == ["too much shared memory"]
 
 
 def test_serialized_wgmma_is_found():
