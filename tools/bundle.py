@@ -17,10 +17,13 @@ from tools.dry_run import H100, DryRun
 from tools.gpu_host import BUNDLE, ROOT
 
 MAX_BYTES = 60 << 20
-# The run-time needs that a PyTorch image lacks, then the benchmarks' peers. These versions work together on torch 2.11.
+# What a PyTorch image lacks: for the package, for tests in parallel, then the benchmarks' peers. These versions work
+# together on torch 2.11.
 WHEELS = (
     "apache-tvm-ffi==0.1.11",
     "platformdirs==4.*",
+    "pytest-xdist==3.*",
+    "execnet==2.*",
     "humming-kernels==0.1.21.post1",
     "sgl-deep-gemm==0.1.4.post1",
     "sglang==0.5.16",
