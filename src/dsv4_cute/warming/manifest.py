@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -78,17 +79,27 @@ def _from_checkpoint(path: Path) -> Manifest:
     return Manifest(shapes.hidden, experts, shapes.streams, indexer, vocabulary)
 
 
-def _from_toml(path: Path) -> Manifest:
+def _read_toml(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
     try:
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell saves text
-        settings = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        return tomllib.loads(text)
+    except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    except tomllib.TOMLDecodeError as error:
+        # The line shows the key and, escaped, any character that only looks like a space or a quote.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        raise ValueError(f"{path} is not valid TOML: {error}: {line[:100]!a}") from None
+
+
+def _from_toml(path: Path) -> Manifest:
+    settings = _read_toml(path)
     # The version comes first: a newer manifest may have keys that we do not know.
     if type(settings.get("version")) is not int or settings["version"] != VERSION:
         found = f"is {settings['version']!r}" if "version" in settings else "is missing"
-        raise ValueError(f"{path}: version {found}, and this dsv4_cute reads `version = {VERSION}`")
+        raise ValueError(f"{path}: version {found}, and this dsv4_cute needs the line `version = {VERSION}`")
     top = _Table(path, "", settings)
     experts, mhc, indexer, head = map(top.section, ("experts", "mhc", "indexer", "head"))
     if not (experts or mhc or indexer or head):
