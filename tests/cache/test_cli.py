@@ -10,7 +10,7 @@ import torch
 from dsv4_cute import cli
 from dsv4_cute.cli import check
 from dsv4_cute.jit import Gpu, cache, kernel_spec, key
-from dsv4_cute.jit.errors import KernelError
+from dsv4_cute.jit.errors import KernelError, SelfCheckFailed
 
 KERNELS = [f"portable.swizzle.Swizzle(inverse=False, scale_bytes={size})" for size in (1, 2, 4)]
 
@@ -177,6 +177,19 @@ def test_check_reports_a_wrong_kernel(run, stand_in_compiler, monkeypatch):
     monkeypatch.setattr(check.Comparer, "error", lambda _, trial: 0.5 * (trial.workload.operation == "run_moe"))
     printed = run("check gpt-oss", 1)
     assert printed.count("WRONG") == 1 and "run_moe(format=mxfp4" in printed and "agrees" not in printed
+
+
+def test_check_reports_that_the_native_kernel_was_refused(run, monkeypatch):
+    def refuse(*arguments, **options):
+        raise SelfCheckFailed("it differs in 3 rows")
+
+    monkeypatch.setattr(check, "current_gpu", lambda: torch.device("cpu"))
+    monkeypatch.setattr(check, "gpu_of", lambda device: Gpu("sm_100a", 148))
+    monkeypatch.setattr(check, "warm_kernels", refuse)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "B200")
+    monkeypatch.setattr(check.Comparer, "error", lambda _, trial: refuse() if "=fp4" in trial.workload.form else 0)
+    failures = [line for row in run("check --compute fp4 --json", 1)["operations"] for line in row["failures"]]
+    assert failures == ["run_grouped_gemm: it differs in 3 rows", "run_moe: it differs in 3 rows"]
 
 
 def test_the_demo_without_a_gpu(run, stand_in_compiler):

@@ -1,6 +1,8 @@
 """`dsv4-cute check`."""
 
 import collections
+import contextlib
+import math
 import platform
 from typing import Annotated, Any
 
@@ -10,6 +12,7 @@ import typer
 from dsv4_cute.cli.options import Compute, Jobs
 from dsv4_cute.cli.output import AsJson, print_json, print_table
 from dsv4_cute.jit import KernelSpec, cache, gpu_of
+from dsv4_cute.jit.errors import SelfCheckFailed
 from dsv4_cute.jit.inventory import survey
 from dsv4_cute.jit.runtime import current_gpu
 from dsv4_cute.jit.toolchain import default_cuda, installed_version
@@ -77,24 +80,33 @@ def _operations(model: Manifest, device: torch.device, compute: str | None, jobs
     for trial in plan_trials(model, gpu, compute):
         by_operation[trial.workload.operation].append(trial)
         kernels |= trial.kernels
-    warm_kernels(kernels, gpu.arch, default_cuda(), device, jobs=jobs)
+    with contextlib.suppress(SelfCheckFailed):  # each operation that it stops reports it below
+        warm_kernels(kernels, gpu.arch, default_cuda(), device, jobs=jobs)
     comparer, rows = Comparer(device), []
     for operation, trials in by_operation.items():
-        errors = [(trial, comparer.error(trial)) for trial in trials]
-        failures = [
-            f"{operation}({trial.workload.form}) at {trial.tokens} tokens: {error:.1e} > {trial.workload.tolerance}"
-            for trial, error in errors
-            if error > trial.workload.tolerance
-        ]
+        error, failures = _compare(comparer, operation, trials)
         rows.append(
             {
                 "operation": operation,
                 "kernels": len({spec for trial in trials for spec in trial.kernels}),
-                "error": min(1e30, max(error for _, error in errors)),  # JSON has no infinity
+                "error": min(1e30, error),  # JSON has no infinity
                 "failures": failures,
             }
         )
     return rows
+
+
+def _compare(comparer: Comparer, operation: str, trials: list[Trial]) -> tuple[float, list[str]]:
+    """The largest error, and a line for each failure."""
+    try:
+        errors = [(trial, comparer.error(trial)) for trial in trials]
+    except SelfCheckFailed as refusal:
+        return math.inf, [f"{operation}: {refusal}"]
+    return max(error for _, error in errors), [
+        f"{operation}({trial.workload.form}) at {trial.tokens} tokens: {error:.1e} > {trial.workload.tolerance}"
+        for trial, error in errors
+        if error > trial.workload.tolerance
+    ]
 
 
 def _print_verdict(operations: list[dict[str, Any]], wrong: bool, faulty: bool) -> None:

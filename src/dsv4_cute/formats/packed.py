@@ -7,15 +7,22 @@ from torch.nn.functional import pad
 
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats import levels as block_levels
+from dsv4_cute.formats.fp4_tiles import pack_tiles, unpack_tiles
 from dsv4_cute.formats.slabs import pack_steps, unpack_steps
 from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
+from dsv4_cute.kernels.common import fp4_tiles
 from dsv4_cute.kernels.common.gemm.layout import SLAB_COLUMNS, STEP, STEP_BYTES
 from dsv4_cute.kernels.common.gemm.tiling import MOST_EXPERTS
 
 Fp4Tensor = Nvfp4Tensor | Mxfp4Tensor
 
 # (format, compute) to the name of a layout.
-LAYOUTS = {("nvfp4", "bf16"): "nvfp4", ("mxfp4", "bf16"): "mxfp4", ("mxfp4", "fp8"): "mxfp4_fp8"}
+LAYOUTS = {
+    ("nvfp4", "bf16"): "nvfp4",
+    ("mxfp4", "bf16"): "mxfp4",
+    ("mxfp4", "fp8"): "mxfp4_fp8",
+    ("nvfp4", "fp4"): "nvfp4_fp4",
+}
 _KINDS = list(LAYOUTS)
 _CHUNK_WEIGHTS = 2**26  # packed at a time, which bounds the scratch memory
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -25,7 +32,7 @@ class PackedWeights:
     """What `pack_weights` returns. The layout is private, and is no file format."""
 
     def __init__(self, data: torch.Tensor, factors: torch.Tensor, shape: tuple[int, ...], kind: int) -> None:
-        self._data = data  # (E, slabs, steps, bytes)
+        self._data = data  # (E, slabs, steps, bytes); with compute="fp4" a slab is a tile, twice as high
         self._factors = factors  # (E, slabs x 32 x [gate factor, gate bias, up factor, up bias])
         self._kind = kind
         self._format, self.compute = _KINDS[kind]
@@ -121,10 +128,10 @@ def empty_packed(shape: tuple[int, ...], kind: int, device: torch.device | str) 
         raise ValueError(f"weights must have at most {MOST_EXPERTS} experts, but has {experts}")
     if n % 16:
         raise ValueError(f"weights must have an N that is a multiple of 16, but N is {n}")
-    slabs, steps = -(-n // 2 // SLAB_COLUMNS), -(-k // STEP)
-    step_bytes = STEP_BYTES[LAYOUTS[_KINDS[kind]]]
+    columns, step, step_bytes = _geometry(LAYOUTS[_KINDS[kind]])
+    slabs, steps = -(-n // 2 // columns), -(-k // step)
     data = torch.empty(experts, slabs, steps, step_bytes, dtype=torch.uint8, device=device)
-    factors = torch.zeros(experts, slabs * SLAB_COLUMNS * 4, dtype=torch.float32, device=device)
+    factors = torch.zeros(experts, slabs * columns * 4, dtype=torch.float32, device=device)
     return PackedWeights(data, factors, shape, kind)
 
 
@@ -132,14 +139,24 @@ def unpack_expert(packed: PackedWeights, expert: int) -> tuple[Fp4Tensor, torch.
     """One expert's weights (N, K) and fp32 bias (N,)."""
     _, n, k = packed._sizes
     block = 16 if packed._format == "nvfp4" else 32
-    codes, levels = unpack_steps(packed._data[expert], packed.compute == "fp8")
+    data = packed._data[expert]
+    codes, levels = unpack_tiles(data) if packed.compute == "fp4" else unpack_steps(data, packed.compute == "fp8")
     codes = codes[:, : n // 2, : k // 2].flatten(0, 1).contiguous()
     levels = levels[:, : n // 2, : k // block].flatten(0, 1).contiguous()
     factor, bias = _row_factors(packed, expert).flatten(0, 1).unbind(1)
     factor = factor[:, None].contiguous()
     if packed._format == "nvfp4":
-        return Nvfp4Tensor(codes, block_levels.nvfp4_scales(levels), factor), bias
+        return Nvfp4Tensor(
+            codes, levels if packed.compute == "fp4" else block_levels.nvfp4_scales(levels), factor
+        ), bias
     return Mxfp4Tensor(codes, block_levels.mxfp4_scales(levels, factor, packed._layout)), bias
+
+
+def _geometry(layout: str) -> tuple[int, int, int]:
+    """A slab's rows in each half of N, a step's columns, and the bytes of one step of one slab."""
+    if layout == "nvfp4_fp4":
+        return fp4_tiles.TILE_COLUMNS, fp4_tiles.STEP, fp4_tiles.STEP_BYTES
+    return SLAB_COLUMNS, STEP, STEP_BYTES[layout]
 
 
 def _kind_of(weights: object, compute: str) -> int:
@@ -171,26 +188,28 @@ def _pack_expert(packed: PackedWeights, expert: int, weights: Fp4Tensor, bias: t
         factors[..., 1] = bias.unflatten(0, (2, -1))
     if isinstance(weights, Nvfp4Tensor):
         factors[..., :1] = weights.global_scale.expand(weights.shape[0], 1).unflatten(0, (2, -1))
-    for rows, codes, scales in _padded_chunks(weights):
-        if isinstance(weights, Nvfp4Tensor):
-            codes, levels = block_levels.nvfp4_levels(codes, scales)
+    columns, step, _ = _geometry(packed._layout)
+    for rows, codes, scales in _padded_chunks(weights, columns, step):
+        if packed.compute == "fp4":
+            steps = pack_tiles(codes, scales)
+        elif isinstance(weights, Nvfp4Tensor):
+            steps = pack_steps(*block_levels.nvfp4_levels(codes, scales), fp8=False)
         else:
             codes, levels, largest = block_levels.mxfp4_levels(codes, scales, packed._layout)
             factors[:, rows, :1] = largest[:, : rows.stop - rows.start]
-        steps = pack_steps(codes, levels, packed.compute == "fp8")
-        packed._data[expert].narrow(0, rows.start // SLAB_COLUMNS, len(steps)).copy_(steps)
+            steps = pack_steps(codes, levels, packed.compute == "fp8")
+        packed._data[expert].narrow(0, rows.start // columns, len(steps)).copy_(steps)
 
 
-def _padded_chunks(weights: Fp4Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+def _padded_chunks(weights: Fp4Tensor, columns: int, step: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
     """Runs of rows from both halves of N, as code and scale bytes, padded with zeros to whole slabs and steps."""
     n, k = weights.shape
-    height = max(1, _CHUNK_WEIGHTS // (2 * k * SLAB_COLUMNS)) * SLAB_COLUMNS
+    height = max(1, _CHUNK_WEIGHTS // (2 * k * columns)) * columns
     for first in range(0, n // 2, height):
         rows = slice(first, min(first + height, n // 2))
         halves = (field.view(torch.uint8).unflatten(0, (2, -1))[:, rows] for field in (weights.codes, weights.scales))
         codes, scales = (
-            pad(half, (0, -k % STEP * half.shape[2] // k, 0, -half.shape[1] % SLAB_COLUMNS)).contiguous()
-            for half in halves
+            pad(half, (0, -k % step * half.shape[2] // k, 0, -half.shape[1] % columns)).contiguous() for half in halves
         )
         yield rows, codes, scales
 

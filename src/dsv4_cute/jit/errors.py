@@ -7,3 +7,7 @@ class KernelError(RuntimeError):
 
 class UnsupportedGpu(RuntimeError):
     """There are no kernels for this GPU."""
+
+
+class SelfCheckFailed(RuntimeError):
+    """A kernel that checks itself at its first use gave a wrong result."""

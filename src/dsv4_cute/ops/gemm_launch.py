@@ -33,12 +33,7 @@ def launch_gemm(
     spec, blocks = gemm_plans.choose_plan(
         gpu, gpu.wgmma, weights._layout, out_scales is not None, experts, slabs, steps, expected_rows
     )
-    if ends is None:
-        words_each_end, ends = 0, factors[0].view(torch.int32)
-    elif ends.dtype == torch.int64:
-        words_each_end, ends = 2, ends.view(torch.int32)
-    else:
-        words_each_end = 1
+    ends, words_each_end = offset_words(ends, weights)
     fp16 = out.dtype == torch.float16
     activation = swiglu or _UNUSED
     # `factors` stands in for tensors that the kernel is told not to read, which spares compiling it twice.
@@ -67,6 +62,13 @@ def launch_gemm(
 
 _UNUSED = SwiGLU()
 _EARLY_STEPS = 6
+
+
+def offset_words(ends: torch.Tensor | None, weights: PackedWeights) -> tuple[torch.Tensor, int]:
+    """The offsets as 32-bit words, and how many make one. For one expert that is 0, and the words are never read."""
+    if ends is None:
+        return weights._factors[0].view(torch.int32), 0
+    return (ends.view(torch.int32), 2) if ends.dtype == torch.int64 else (ends, 1)
 
 
 def gemm_kernels(arch: str, format: str, compute: str, quantize_out: bool = False) -> set[KernelSpec]:

@@ -9,8 +9,10 @@ from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, Nvfp4Tensor, Quantiz
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.dequantize import dequantize_into, dequantize_kernels
 from dsv4_cute.ops.dispatch import dense, is_dense, opaque, overlap
+from dsv4_cute.ops.fp4_first_use import fp4_gemm_kernels, require_fp4
+from dsv4_cute.ops.fp4_launch import launch_fp4_gemm
 from dsv4_cute.ops.gemm_launch import gemm_kernels, launch_gemm
-from dsv4_cute.ops.quantize import quantize_fp8_into, quantize_fp8_kernels
+from dsv4_cute.ops.quantize import quantize_fp8_into, quantize_fp8_kernels, quantize_nvfp4_kernels
 from dsv4_cute.ops.rows import Rows, row_parts, rows_from_parts
 from dsv4_cute.reference import gemm as reference
 
@@ -59,6 +61,8 @@ def _check_rows(x: Rows, k: int, compute: str, device: torch.device) -> int:
             raise TypeError(f'x must be bf16, fp16 or an Fp8Tensor for compute="fp8", but is an {type(x).__name__}')
         if compute == "fp8" and isinstance(x, Fp8Tensor) and x.group != FP8_GROUP:
             raise ValueError(f'x must be in groups of {FP8_GROUP} for compute="fp8", but has group={x.group}')
+        if compute == "fp4" and not isinstance(x, Nvfp4Tensor):
+            raise TypeError(f'x must be bf16, fp16 or an Nvfp4Tensor for compute="fp4", but is an {type(x).__name__}')
     else:
         check_tensor("x", x, _ROW_TYPES, ("T", k), device)
     rows = x.shape[0]
@@ -95,14 +99,23 @@ def _grouped_gemm(
     if out.device.type == "cpu":
         out.copy_(reference.grouped_gemm(rows_from_parts(x_tensors, x_format, x_group), weights, offsets, swiglu))
     elif out.shape[0]:
-        prepare = _fp8_rows if weights.compute == "fp8" else _bf16_rows
-        rows, scales = prepare(x_tensors, x_format, x_group)
         ends = None if offsets is None else dense(offsets, align=4)
-        in_place = is_dense(out) and not overlap(out, rows)
-        result = out if in_place else torch.empty(out.shape, dtype=out.dtype, device=out.device)
-        launch_gemm(rows, scales, weights, ends, swiglu, result, expected_rows=out.shape[0], zero_tail=True)
-        if not in_place:
+        if weights.compute == "fp4":
+            require_fp4(out.device)
+            result = _result(out, in_place=is_dense(out))
+            x = x_tensors[0] if x_format == "plain" else Nvfp4Tensor(*x_tensors)
+            launch_fp4_gemm(x, weights, ends, swiglu, result, zero_tail=True)
+        else:
+            prepare = _fp8_rows if weights.compute == "fp8" else _bf16_rows
+            rows, scales = prepare(x_tensors, x_format, x_group)
+            result = _result(out, in_place=is_dense(out) and not overlap(out, rows))
+            launch_gemm(rows, scales, weights, ends, swiglu, result, expected_rows=out.shape[0], zero_tail=True)
+        if result is not out:
             out.copy_(result)
+
+
+def _result(out: torch.Tensor, in_place: bool) -> torch.Tensor:
+    return out if in_place else torch.empty(out.shape, dtype=out.dtype, device=out.device)
 
 
 def _bf16_rows(tensors: list[torch.Tensor], format: str, group: int) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -127,6 +140,8 @@ def _fp8_rows(tensors: list[torch.Tensor], format: str, group: int) -> tuple[tor
 
 def grouped_gemm_kernels(arch: str, format: str, compute: str, k: int) -> set[KernelSpec]:
     """Every kernel that `run_grouped_gemm` may launch for such weights: any row type and count, SwiGLU or not."""
+    if compute == "fp4":
+        return fp4_gemm_kernels(arch).union(*(quantize_nvfp4_kernels(arch, dtype=dtype) for dtype in _ROW_TYPES))
     kernels = gemm_kernels(arch, format, compute)
     if compute == "fp8":
         return kernels.union(*(quantize_fp8_kernels(arch, k, dtype=dtype) for dtype in _ROW_TYPES))

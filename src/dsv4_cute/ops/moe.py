@@ -12,7 +12,10 @@ from dsv4_cute.formats.swiglu import swiglu_from_numbers, swiglu_numbers
 from dsv4_cute.formats.tensors import FP8_GROUP, count_groups
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.dispatch import dense, opaque
+from dsv4_cute.ops.fp4_first_use import fp4_gemm_kernels, require_fp4
+from dsv4_cute.ops.fp4_launch import fp4_scratch_bytes, launch_fp4_gemm
 from dsv4_cute.ops.gemm_launch import gemm_kernels, launch_gemm
+from dsv4_cute.ops.quantize import quantize_nvfp4_kernels
 from dsv4_cute.ops.routing import MAX_TOP_K, ROW_TYPES, WEIGHT_TYPES, launch_route, launch_sum, routing_kernels
 from dsv4_cute.reference import moe as reference
 
@@ -84,6 +87,8 @@ def moe_workspace_bytes(experts: Experts, tokens: int, top_k: int) -> int:
 
 def moe_kernels(arch: str, format: str, compute: str, max_tokens: int) -> set[KernelSpec]:
     """Every kernel that `run_moe` may launch for "nvfp4" or "mxfp4" weights, whatever their shapes."""
+    if compute == "fp4":
+        return fp4_gemm_kernels(arch) | quantize_nvfp4_kernels(arch) | routing_kernels(False, max_tokens)
     fp8 = compute == "fp8"
     gemms = gemm_kernels(arch, format, compute) | gemm_kernels(arch, format, compute, quantize_out=fp8)
     return gemms | routing_kernels(fp8, max_tokens)
@@ -118,6 +123,8 @@ def _moe(
     if x.device.type == "cpu":
         out.copy_(reference.moe(x, experts, topk_ids, topk_weights, expert_map))
     elif x.shape[0]:
+        if experts.compute == "fp4":
+            require_fp4(x.device)
         topk_weights = dense(topk_weights, topk_weights.itemsize)  # any copy must come before the GEMMs
         buffers = carve_workspace(experts, topk_ids.numel(), workspace)
         launch_route(x, topk_ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
@@ -135,11 +142,16 @@ class Buffers(NamedTuple):
     activations: torch.Tensor
     activation_scales: torch.Tensor | None
     results: torch.Tensor  # in the memory of `rows`, which the first GEMM has finished with
+    fp4_scratch: torch.Tensor | None = None
 
 
 def launch_experts(experts: Experts, buffers: Buffers, expected_rows: int) -> None:
     """The two GEMMs, from `buffers.rows` to `buffers.results`."""
-    _, ends, rows, row_scales, activations, scales, results = buffers
+    _, ends, rows, row_scales, activations, scales, results, scratch = buffers
+    if experts.compute == "fp4":
+        launch_fp4_gemm(rows, experts.gate_up, ends, experts.swiglu, activations, zero_tail=False, scratch=scratch)
+        launch_fp4_gemm(activations, experts.down, ends, None, results, zero_tail=False, scratch=scratch)
+        return
     launch_gemm(
         *(rows, row_scales, experts.gate_up, ends, experts.swiglu, activations),
         out_scales=scales,
@@ -162,7 +174,7 @@ def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None
         memory = torch.empty(total, dtype=torch.uint8, device=experts.device)
     else:
         memory = workspace.narrow(0, -workspace.data_ptr() % _ALIGN, total)
-    places, ends, rows, row_scales, activations, activation_scales = (
+    places, ends, rows, row_scales, activations, activation_scales, _ = (
         start + int(memory.storage_offset()) for start in starts
     )
     words, halves = memory.view(torch.int32), memory.view(torch.bfloat16)
@@ -174,7 +186,8 @@ def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None
     tables = words.as_strided((slots,), (1,), places // 4), words.as_strided((local,), (1,), ends // 4)
     results = matrix(halves, rows, hidden)
     if experts.compute != "fp8":
-        return Buffers(*tables, results, None, matrix(halves, activations, intermediate), None, results)
+        scratch = memory[starts[-1] :] if experts.compute == "fp4" else None
+        return Buffers(*tables, results, None, matrix(halves, activations, intermediate), None, results, scratch)
     floats = memory.view(torch.float32)
     return Buffers(
         *tables,
@@ -187,14 +200,17 @@ def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None
 
 
 def _buffer_bytes(experts: Experts, slots: int) -> list[int]:
-    """The sizes of the first six `Buffers`."""
+    """The sizes of the `Buffers`, but for `results`."""
     local, hidden, intermediate = experts.down._sizes
     row_scales, activations, activation_scales = 0, 2 * intermediate, 0
     if experts.compute == "fp8":
         row_scales, activations = 4 * count_groups(hidden, FP8_GROUP), intermediate
         activation_scales = 4 * count_groups(intermediate, FP8_GROUP)
     sizes = 4 * slots, 4 * local, 2 * hidden * slots, row_scales * slots, activations * slots, activation_scales * slots
-    return [(size + _ALIGN - 1) // _ALIGN * _ALIGN for size in sizes]
+    scratch = 0
+    if experts.compute == "fp4":
+        scratch = torch.sym_max(fp4_scratch_bytes(experts.gate_up, slots), fp4_scratch_bytes(experts.down, slots))
+    return [(size + _ALIGN - 1) // _ALIGN * _ALIGN for size in (*sizes, scratch)]
 
 
 def _workspace_bytes(experts: Experts, slots: int) -> int:

@@ -5,7 +5,7 @@ import torch
 from dsv4_cute.formats.packed import PackedWeights, unpack_expert
 from dsv4_cute.formats.swiglu import SwiGLU, limits_of
 from dsv4_cute.formats.tensors import Fp8Tensor, QuantizedTensor
-from dsv4_cute.reference.quantize import dequantize, quantize_fp8
+from dsv4_cute.reference.quantize import dequantize, quantize_fp8, quantize_nvfp4
 
 
 def grouped_gemm(
@@ -30,6 +30,8 @@ def rows_as_multiplied(x: torch.Tensor | QuantizedTensor, compute: str) -> torch
     if isinstance(x, torch.Tensor):
         if compute == "fp8":
             return dequantize(quantize_fp8(x, power_of_two=True), torch.float32)
+        if compute == "fp4":
+            return dequantize(quantize_nvfp4(x), torch.float32)
         return x.bfloat16().float()
     values = dequantize(x, torch.float32)
     return values.bfloat16().float() if compute == "bf16" and isinstance(x, Fp8Tensor) else values

@@ -15,7 +15,8 @@ def moe(
 ) -> torch.Tensor:
     top_k = topk_ids.shape[1]
     slots, ends = sort_slots(topk_ids, expert_map, experts.num_experts)
-    activations = grouped_gemm(x[slots // top_k], experts.gate_up, ends, experts.swiglu)
+    rows = x.bfloat16() if experts.compute == "fp4" else x  # sorted as bf16, and only then quantized
+    activations = grouped_gemm(rows[slots // top_k], experts.gate_up, ends, experts.swiglu)
     results = grouped_gemm(activations, experts.down, ends)
     total = torch.zeros_like(x, dtype=torch.float32)
     for choice in range(top_k):

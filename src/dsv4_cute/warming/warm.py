@@ -14,6 +14,8 @@ from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.jit import KernelSpec, runtime
 from dsv4_cute.jit.build import Build, build_all
 from dsv4_cute.jit.toolchain import default_cuda
+from dsv4_cute.ops.fp4_first_use import require_fp4
+from dsv4_cute.ops.fp4_launch import NATIVE_GEMMS
 from dsv4_cute.warming.kernel_lists import model_kernels, weight_kernels
 from dsv4_cute.warming.manifest import read_manifest
 
@@ -81,7 +83,7 @@ def warm_kernels(
     jobs: int | None = None,
     remedy: str | None = None,
 ) -> Build:
-    """Build `specs`, and load them if `device` can run them."""
+    """Build `specs`, and load them if `device` can run them. The native FP4 GEMM then checks itself."""
     runs_here = device is not None and runtime.arch_of(device) == arch and cuda == default_cuda()
     if runs_here and runtime.record_loads(specs, device):
         return Build({}, 0)
@@ -90,6 +92,8 @@ def warm_kernels(
     if runs_here:
         for spec, entry in build.entries.items():
             runtime.load(spec, arch, entry)
+        if device and NATIVE_GEMMS.get(arch) in specs:
+            require_fp4(device)
     return build
 
 

@@ -32,6 +32,9 @@ from dsv4_cute.warming.manifest import Manifest
 
 BF16, FP16, FP32 = FLOAT_TYPES
 _KEYS, _PAGE, _HEAD_DIM = 2560, 64, 128  # more keys than any top-k keeps
+_QUANTIZED_ROWS = {"bf16": ("fp8", "nvfp4", "mxfp4", "fp8 by 12"), "fp8": ("fp8",), "fp4": ("nvfp4",)}
+# Where the intermediate rows are quantized, a last-bit difference between the two sides can move them to other codes.
+_MOE_TOLERANCES = {"bf16": 1e-2, "fp8": 3e-2, "fp4": 1e-1}
 
 
 class Inputs:
@@ -104,10 +107,9 @@ def workloads(model: Manifest, *, compute: str | None = None) -> Iterator[Worklo
     yield from forms(_swizzle_scales, 0)
     for format, mode in expert_modes(model.experts, compute) if model.experts else ():
         weights = {"format": [format], "compute": [mode]}
-        rows = BF16, FP16, "fp8", *(("nvfp4", "mxfp4", "fp8 by 12") if mode == "bf16" else ())
+        rows = BF16, FP16, *_QUANTIZED_ROWS[mode]
         yield from forms(_run_grouped_gemm, 6e-3, **weights, rows=rows, down=both)
-        # With FP8 the two sides round the intermediate rows apart.
-        yield from forms(_run_moe, 3e-2 if mode == "fp8" else 1e-2, **weights, rows=(BF16, FP16), weights=FLOAT_TYPES)
+        yield from forms(_run_moe, _MOE_TOLERANCES[mode], **weights, rows=(BF16, FP16), weights=FLOAT_TYPES)
     if model.experts and "nvfp4" in model.experts.formats:
         yield from forms(_gather_expert_scales, 0, offsets=(torch.int32, torch.int64))
     if model.streams:
