@@ -6,6 +6,7 @@ import torch
 from dsv4_cute import (
     Experts,
     Nvfp4Tensor,
+    PackedWeights,
     SwiGLU,
     compat,
     load_experts,
@@ -90,6 +91,18 @@ def test_out_may_be_x_and_there_may_be_no_rows(device):
     expected = run_grouped_gemm(x, packed)
     assert_same_bits(run_grouped_gemm(x, packed, out=x), expected)
     assert run_grouped_gemm(x[:0], packed).shape == (0, 256)
+
+
+def test_weights_and_results_past_2_to_the_31_bytes(cuda):
+    x, weights, bias, last = problem([1], 6144, 7168, cuda)
+    tensors, numbers = last._parts()
+    packed = PackedWeights._from_parts([torch.cat([torch.zeros_like(t)] * 99 + [t]) for t in tensors], numbers)
+    y = run_grouped_gemm(x, packed, ends_of([0] * 99 + [1], cuda))
+    assert_rows_close(y, exact_gemm("nvfp4", quantize_nvfp4(x), weights, [1], bias), 4e-3)
+
+    x, weights, bias, packed = problem([1], 7168, 16, cuda, tail=150_000)
+    out = torch.full((len(x), 7168), torch.nan, dtype=torch.bfloat16, device=cuda)
+    assert not run_grouped_gemm(x, packed, ends_of([1], cuda), out=out)[1:].any()
 
 
 def test_a_graph_reads_new_offsets(cuda):
