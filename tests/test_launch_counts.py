@@ -1,0 +1,67 @@
+"""At decode a launch costs as much as a small kernel's work, so the counts are part of the interface."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dsv4_cute
+from dsv4_cute.jit import Gpu
+from dsv4_cute.jit.runtime import recording
+
+H = 7168
+
+
+class TorchWork(TorchDispatchMode):
+    """Lists the torch operations that would launch a kernel: all but allocations and views."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view and "empty" not in operation.name():
+            self.operations.append(operation.name())
+        return operation(*args, **(kwargs or {}))
+
+
+def fp32(*shape):
+    return torch.empty(shape, device="meta")
+
+
+def bf16(*shape):
+    return fp32(*shape).bfloat16()
+
+
+def head(residual=False):
+    return dsv4_cute.quantize_fp8_weight(bf16(129280, H), residual=residual)
+
+
+# The operation, its launches, and its arguments for T tokens.
+CASES = {
+    "nvfp4, row scale": ("quantize_nvfp4", 1, lambda T: [bf16(T, H)]),
+    "nvfp4, given scale": ("quantize_nvfp4", 1, lambda T: [bf16(T, H), 0.5]),
+    "nvfp4, tensor scale": ("quantize_nvfp4", 2, lambda T: [bf16(T, H), "tensor"]),
+    "mxfp4": ("quantize_mxfp4", 1, lambda T: [bf16(T, H)]),
+    "fp8": ("quantize_fp8", 1, lambda T: [bf16(T, H)]),
+    "fp8, row scale": ("quantize_fp8", 1, lambda T: [bf16(T, H), None]),
+    "fused mhc": ("mhc_rmsnorm_quantize_nvfp4", 1, lambda T: [bf16(T, 4, H), fp32(T, 4), bf16(H)]),
+    "mhc_pre": ("mhc_pre", 2, lambda T: [bf16(T, 4, H), fp32(24, 4 * H), fp32(3), fp32(24), bf16(H)]),
+    "mhc_post": ("mhc_post", 1, lambda T: [bf16(T, H), bf16(T, 4, H), fp32(T, 4), fp32(T, 4, 4)]),
+    "head, fp8 rows": ("fp8_gemv", 1, lambda T: [dsv4_cute.quantize_fp8(bf16(T, H)), head()]),
+    "head, bf16 rows": ("fp8_gemv", 1, lambda T: [bf16(T, H), head()]),
+    "head, residual": ("fp8_gemv", 1, lambda T: [bf16(T, H), head(residual=True)]),
+}
+
+
+@pytest.mark.parametrize("tokens", [1, 8192])
+@pytest.mark.parametrize("case", CASES)
+def test_launches(case, tokens, monkeypatch):
+    monkeypatch.setattr("dsv4_cute.ops.fp8_gemv.overlap", lambda a, b: False)  # all meta tensors lie at address 0
+    name, count, arguments_for = CASES[case]
+    with recording(Gpu("sm_90a", 132)) as launches:
+        arguments = arguments_for(tokens)
+        launches.clear()
+        with TorchWork() as work:
+            getattr(dsv4_cute, name)(*arguments)
+    assert len(launches) == count
+    assert work.operations == []
