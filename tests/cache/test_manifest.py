@@ -31,6 +31,14 @@ def test_other_ways_to_save_a_manifest(tmp_path, data):
     assert read_manifest(tmp_path / "mine.toml") == PRO
 
 
+def test_unknown_keys_are_ignored_with_a_warning(tmp_path, caplog):
+    text = 'name = "mine"\n' + TEXT.replace("count = 384", "count = 384\ncounts = 1") + "[notes]\nlayers = 61\n"
+    (tmp_path / "blob").write_text(text)
+    (tmp_path / "mine.toml").symlink_to("blob")
+    assert read_manifest(tmp_path / "mine.toml") == PRO
+    assert all(f"mine.toml: ignoring {key};" in caplog.text for key in ("name", "experts.counts", "notes"))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -12,6 +12,7 @@ from typing import Any
 
 from dsv4_cute.checkpoints.config import read_model_shapes
 from dsv4_cute.formats.tensors import FP8_GROUP
+from dsv4_cute.jit.cache import log
 
 VERSION = 1
 BUILT_IN = Path(__file__).parent.parent / "manifests"
@@ -120,11 +121,13 @@ class _Table:
 
     def __init__(self, path: Path, name: str, settings: dict[str, Any]) -> None:
         self.path, self.prefix, self.settings = path, name and f"{name}.", settings
-        for key in settings:
-            if key not in _KEYS[name]:
-                close = difflib.get_close_matches(key.lower(), _KEYS[name], n=1)
-                hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(_KEYS[name])}"
-                raise ValueError(f"{path}: {self.prefix}{key} is unknown; {hint}")
+        known = _KEYS[name]
+        absent = [key for key in known if key not in settings]
+        for key in (key for key in settings if key not in known):
+            # To pass over a misspelt table would leave a part of the model cold.
+            if meant := difflib.get_close_matches(key.lower(), absent, n=1, cutoff=0.8):
+                raise ValueError(f"{path}: {self.prefix}{key} is unknown; did you mean {meant[0]}?")
+            log.warning("%s: ignoring %s; the keys here are %s", path, self.prefix + key, ", ".join(known))
 
     def wrong(self, key: str, needed: str) -> ValueError:
         found = repr(self.settings[key]) if key in self.settings else "missing"
