@@ -36,7 +36,10 @@ def dense(tensor: torch.Tensor, align: int = 16) -> torch.Tensor:
     """The tensor, or a contiguous and aligned copy of it."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    return tensor if is_dense(tensor, align) else tensor.clone(memory_format=torch.contiguous_format)
+    # A last axis of length 1 counts as contiguous with any stride, but then cannot be viewed as a narrower type.
+    if is_dense(tensor, align) and (not tensor.dim() or tensor.stride(-1) == 1):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

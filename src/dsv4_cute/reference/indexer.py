@@ -69,4 +69,5 @@ def store_indexer_keys(pages: torch.Tensor, keys: torch.Tensor, slots: torch.Ten
     quantized = quantize_fp8(keys[kept], power_of_two=power_of_two)
     page, position = slots[kept] // PAGE_KEYS, slots[kept] % PAGE_KEYS
     pages[:, :PAGE_VALUE_BYTES].unflatten(1, (PAGE_KEYS, -1))[page, position] = quantized.values.view(torch.uint8)
-    pages[:, PAGE_VALUE_BYTES:].unflatten(1, (PAGE_KEYS, -1))[page, position] = quantized.scales.view(torch.uint8)
+    scales = quantized.scales.clone(memory_format=torch.contiguous_format)  # an axis of length 1 may have any stride
+    pages[:, PAGE_VALUE_BYTES:].unflatten(1, (PAGE_KEYS, -1))[page, position] = scales.view(torch.uint8)
