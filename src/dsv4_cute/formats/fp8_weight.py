@@ -6,6 +6,7 @@ from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.tensors import FP8_GROUP
 
 SLAB_WEIGHTS = 2**21
+_LONGEST_AXIS = 2**28  # the kernel counts the bytes of a row of x or of the result in 32 bits
 
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _EXPONENT_TYPES = (torch.float8_e8m0fnu, torch.uint8)
@@ -29,7 +30,7 @@ class Fp8Weight:
         residual_scales: torch.Tensor | None = None,
     ) -> None:
         check_tensor("values", values, (torch.float8_e4m3fn, torch.uint8, torch.int8), ("N", "K"))
-        check_columns("values", values)
+        check_shape("values", values)
         (rows, columns), device = values.shape, values.device
         groups = columns // FP8_GROUP
         if row_scales is not None:
@@ -78,10 +79,14 @@ class Fp8Weight:
         return f"Fp8Weight(shape={tuple(self.shape)}, residual={self.residual is not None}, device={self.device})"
 
 
-def check_columns(name: str, matrix: torch.Tensor) -> None:
+def check_shape(name: str, matrix: torch.Tensor) -> None:
     if matrix.shape[1] == 0 or matrix.shape[1] % FP8_GROUP:
         raise ValueError(
             f"{name} must have shape (N, K) with K a positive multiple of {FP8_GROUP}, but has {tuple(matrix.shape)}"
+        )
+    if max(matrix.shape) > _LONGEST_AXIS:
+        raise ValueError(
+            f"{name} may have at most {_LONGEST_AXIS} rows and as many columns, but is {tuple(matrix.shape)}"
         )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from dsv4_cute import jit
 from dsv4_cute.checks import check_tensor
-from dsv4_cute.formats.fp8_weight import Fp8Weight, check_columns, row_slabs
+from dsv4_cute.formats.fp8_weight import Fp8Weight, check_shape, row_slabs
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, count_groups
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
 from dsv4_cute.ops.dispatch import dense, is_dense, opaque, overlap
@@ -23,7 +23,7 @@ _BLOCK_SHARED_BYTES = 99 * 1024  # the most that a block's stages take
 def quantize_fp8_weight(w: torch.Tensor, *, residual: bool = False) -> Fp8Weight:
     """Weights (N, K) to E4M3 with a scale a row. `residual=True` also keeps the rounding error, as INT4."""
     check_tensor("w", w, _WEIGHT_TYPES, ("N", "K"))
-    check_columns("w", w)
+    check_shape("w", w)
     rows, columns = w.shape
     values = w.new_empty((rows, columns), dtype=torch.uint8)
     row_scales = w.new_empty((rows, 1), dtype=torch.float32)

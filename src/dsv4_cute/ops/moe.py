@@ -19,6 +19,7 @@ from dsv4_cute.ops.quantize import quantize_nvfp4_kernels
 from dsv4_cute.ops.routing import MAX_TOP_K, ROW_TYPES, WEIGHT_TYPES, launch_route, launch_sum, routing_kernels
 from dsv4_cute.reference import moe as reference
 
+MOST_SLOTS = 2**24  # every block of the sort counts all the ids, which beyond this would take seconds
 _ALIGN = 256  # of each buffer in the workspace
 
 
@@ -45,6 +46,8 @@ def run_moe(
     tokens, top_k = topk_ids.shape
     if not 1 <= top_k <= MAX_TOP_K:
         raise ValueError(f"topk_ids must have 1 to {MAX_TOP_K} columns, but has {top_k}")
+    if tokens * top_k > MOST_SLOTS:
+        raise ValueError(f"topk_ids must have at most {MOST_SLOTS} elements, but has {tokens * top_k}")
     check_tensor("topk_weights", topk_weights, WEIGHT_TYPES, (tokens, top_k), device)
     if expert_map is not None:
         check_tensor("expert_map", expert_map, INDEX_TYPES, ("global experts",), device)
