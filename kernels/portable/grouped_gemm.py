@@ -29,7 +29,7 @@ class GroupedGemm(GroupedGemmBase):
                 step_sums.fill(0.0)
                 self._multiply_step(width, step_sums, units, self.panels(stage, split))
                 for s in cutlass.range_constexpr(t.slabs_per_group):
-                    self.add_scaled(sums[None, s], step_sums[None, s], width, stage, split)
+                    self.add_scaled(sums[None, s], step_sums[None, s], range(width), stage, split)
             else:
                 self._multiply_step(width, sums, units, self.panels(stage, split))
             self.ring.release(stage)

@@ -1,5 +1,6 @@
 """The grouped GEMM's main loop on wgmma: decoded weights are the register operand, and tokens come from the stage."""
 
+import math
 from typing import Any
 
 import cutlass
@@ -8,16 +9,15 @@ from cutlass import BFloat16, Float8E4M3FN, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dsv4_cute.kernels.common.gemm.kernel import GroupedGemmBase
-from dsv4_cute.kernels.common.gemm.ring import TURN_BARRIERS
-from dsv4_cute.kernels.common.ptx.shared_memory import named_barrier_if
+from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
 
 
 class GroupedGemm(GroupedGemmBase):
-    def __init__(self, overlap_from: int = 999, batch: int = 4, ping: bool = False, **settings: Any) -> None:
+    def __init__(self, overlap_from: int = 999, batch: int = 4, piece: int = 96, **settings: Any) -> None:
         super().__init__(**settings)
         self.overlap_from = overlap_from
         self.batch = batch
-        self.ping = ping
+        self.piece = piece
         self.dtype = Float8E4M3FN if self.tiling.fp8 else BFloat16
 
     def multiply(self, width: int, sums: cute.Tensor, turn: Int32, stages: Int32, slab: Int32, split: Int32) -> None:
@@ -59,31 +59,22 @@ class GroupedGemm(GroupedGemmBase):
     def _multiply_fp8(
         self, width: cutlass.Constexpr, sums: cute.Tensor, turn: Int32, stages: Int32, slab: Int32, split: Int32
     ) -> None:
-        """Each step is summed apart, and then scaled. Meanwhile the other warpgroups have the tensor cores."""
+        """Each step is summed apart, and then scaled. Registers hold those sums for only a piece of a wide tile."""
+        piece = 16 * math.ceil(width / math.ceil(width / self.piece) / 16)
         stage, phase = self.ring.place(turn)
-        group = slab // self.tiling.slabs_per_group
-        both = Int32(cute.arch.make_warp_uniform(self.ring.read_header(stage).slabs) > self.tiling.slabs_per_group)
-        if cutlass.const_expr(self.ping):
-            named_barrier_if("arrive", TURN_BARRIERS, 256, both & group)
         for _ in cutlass.range(stages, unroll=1):
             self.ring.wait_full(stage, phase)
-            codes, levels = self.load_unit(stage, slab, split)
-            for s in cutlass.range_constexpr(self.tiling.slabs_per_group):
-                step_sums = cute.make_rmem_tensor(width // 2, Float32)
-                weights = self.decode(codes, levels, 0, 4)
-                if cutlass.const_expr(self.ping):
-                    named_barrier_if("sync", TURN_BARRIERS + group, 256, both)
-                self._start(width, step_sums, weights, self.panels(stage, split), 0)
-                if cutlass.const_expr(self.ping):
-                    named_barrier_if("arrive", TURN_BARRIERS + 1 - group, 256, both)
-                if cutlass.const_expr(s + 1 < self.tiling.slabs_per_group):
-                    codes, levels = self.load_unit(stage, slab + s + 1, split)
-                warpgroup.wait_group(0)
-                self.add_scaled(sums[None, s], step_sums, width, stage, split)
+            units = [self.load_unit(stage, slab + s, split) for s in range(self.tiling.slabs_per_group)]
+            for s in cutlass.range_constexpr(len(units)):
+                weights = self.decode(*units[s], 0, 4)
+                for first in cutlass.range_constexpr(0, width, piece):
+                    count = min(piece, width - first)
+                    step_sums = cute.make_rmem_tensor(count // 2, Float32)
+                    self._start(count, step_sums, weights, self.panels(stage, split) + first * PANEL_BYTES, 0)
+                    warpgroup.wait_group(0)
+                    self.add_scaled(sums[None, s], step_sums, range(first, first + count), stage, split)
             self.ring.release(stage)
             stage, phase = self.ring.advance(stage, phase)
-        if cutlass.const_expr(self.ping):
-            named_barrier_if("sync", TURN_BARRIERS, 256, both & (1 - group))
 
     def _start(self, width: int, sums: cute.Tensor, weights: list[Any], panels: Int32, first: int) -> None:
         """Start a unit's wgmmas from `first` on, one for each four registers of `weights`, as one group."""

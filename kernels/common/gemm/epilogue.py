@@ -14,7 +14,7 @@ from cutlass import Float32, Int32, Int64
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES, GAIN, SLAB_COLUMNS
 from dsv4_cute.kernels.common.gemm.ring import CONSUMERS_BARRIER, GROUP_BARRIERS, Ring, Tile
-from dsv4_cute.kernels.common.gemm.tiling import GROUP_SLABS, MAXIMA_BYTES, ROUND, SHEET_BYTES, Tiling
+from dsv4_cute.kernels.common.gemm.tiling import GROUP_SLABS, MAXIMA_BYTES, ROUND, SHEET_BYTES
 from dsv4_cute.kernels.common.ptx.floats import absolute, max_keeping_nan, unpack_pair
 from dsv4_cute.kernels.common.ptx.gemm_math import logistic_base2, min_keeping_nan, pack_16_bit
 from dsv4_cute.kernels.common.ptx.shared_memory import (
@@ -45,13 +45,13 @@ def _sheet_offset(token: Any, chunk: Any) -> Any:
 
 
 class Epilogue:
-    def __init__(self, tiling: Tiling) -> None:
-        self.tiling = tiling
-        self.ring = Ring(tiling)
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.tiling = ring.tiling
 
     @cute.jit
     def run(self, sums: cute.Tensor, out: Output, stage: Int32, slab: Int32, split: Int32, serial: Int32) -> None:
-        """`sums` is (values, this warpgroup's slabs), from the tile's `slab` on. `serial` counts the block's tiles."""
+        """`sums` is (values, this warpgroup's slabs), from the tile's `slab` on. `serial` counts the earlier rounds."""
         t = self.tiling
         tile, data = self.ring.read_header(stage), self.ring.data(stage)
         if cutlass.const_expr(t.splits > 1):
@@ -214,9 +214,9 @@ class Epilogue:
         """The largest of a token's maxima over the four slabs, which other warpgroups or other blocks hold."""
         t = self.tiling
         thread = cute.arch.thread_idx()[0] & 127
-        # Two buffers take turns. In a cluster they lie outside the ring, whose stages other blocks cannot claim. A tile
-        # then has one round, and nobody sends for the tile after next before all have sent for the next.
-        buffer = serial & 1 if cutlass.const_expr(t.cluster > 1) else number % 2
+        # Two buffers take turns. In a cluster they lie outside the ring, whose stages other blocks cannot claim,
+        # and nobody sends for the round after next before all have sent for the next.
+        buffer = (serial + number) & 1
         buffers = self.ring.maxima() if cutlass.const_expr(t.cluster > 1) else data + t.partials_at
         token_at = buffers + buffer * MAXIMA_BYTES + (thread >> 2) * 16
         mine = token_at + ((tile.first_slab + slab) & (GROUP_SLABS - 1)) * 4
@@ -227,7 +227,7 @@ class Epilogue:
             if thread & 3 < t.cluster:
                 for s in cutlass.range_constexpr(len(maxima)):
                     send_word(mine + 4 * s, maxima[s], barrier.toint(), thread & 3)
-            cute.arch.mbarrier_wait(barrier, serial >> 1 & 1)
+            cute.arch.mbarrier_wait(barrier, (serial + number) >> 1 & 1)
         else:
             if thread & 3 == 0:
                 store_shared(mine, maxima)

@@ -16,7 +16,7 @@ from dsv4_cute.kernels.common.gemm.layout import CODE_BYTES
 from dsv4_cute.kernels.common.gemm.producer import Inputs, Producer, panel_layout
 from dsv4_cute.kernels.common.gemm.ring import Ring
 from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up
-from dsv4_cute.kernels.common.gemm.tiling import Tiling
+from dsv4_cute.kernels.common.gemm.tiling import ROUND, Tiling
 from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_e4m3
 from dsv4_cute.kernels.common.ptx.shared_memory import fence_before_async_copy, load_shared, store_global
 
@@ -28,8 +28,8 @@ class GroupedGemmBase:
     def __init__(self, **settings: Any) -> None:
         self.tiling = Tiling(**settings)
         self.ring = Ring(self.tiling)
-        self.producer = Producer(self.tiling)
-        self.epilogue = Epilogue(self.tiling)
+        self.producer = Producer(self.ring)
+        self.epilogue = Epilogue(self.ring)
 
     def arguments(self) -> tuple[Any, ...]:
         t = self.tiling
@@ -57,7 +57,7 @@ class GroupedGemmBase:
         out: cute.Tensor,
         out_scales: cute.Tensor,
         blocks: Int32,
-        early_steps: Int32,
+        settled_ends: Int32,
         words_each_end: Int32,
         has_row_factors: Int32,
         zero_tail: Int32,
@@ -73,7 +73,7 @@ class GroupedGemmBase:
         box = panel_layout(x.element_type, t.box_rows)
         atom, x_boxes = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), x, box, box.outer.shape)
         offsets = Offsets(ends, words_each_end, weights.shape[0], x.shape[0])
-        inputs = Inputs(x_boxes, row_scales, weights, factors, offsets, early_steps)
+        inputs = Inputs(x_boxes, row_scales, weights, factors, offsets, settled_ends)
         activation = has_swiglu, limit, gate_limit, alpha, up_offset
         output = Output(out, out_scales, row_scales, has_row_factors, fp16, *activation)
         self.kernel(atom, inputs, output, zero_tail).launch(
@@ -89,6 +89,7 @@ class GroupedGemmBase:
     @cute.kernel
     def kernel(self, atom: cute.CopyAtom, inputs: Inputs, out: Output, zero_tail: Int32) -> None:
         t = self.tiling
+        self.ring.find_start()
         thread = cute.arch.thread_idx()[0]
         warp = cute.arch.make_warp_uniform(thread >> 5)
         if thread < t.stages:
@@ -152,7 +153,7 @@ class GroupedGemmBase:
             self.epilogue.run(sums, out, stage, slab, split, serial)
             fence_before_async_copy()
             self.ring.release(stage)
-            turn, serial = turn + stages + 1, serial + 1
+            turn, serial = turn + stages + 1, serial + divide_up(rows, ROUND)
             rows, slabs = self.next_tile(turn)
 
     def next_tile(self, turn: Int32) -> tuple[Int32, Int32]:
@@ -212,11 +213,11 @@ class GroupedGemmBase:
                 registers += decode_to_bf16(codes[i], bf16_scale_pair(levels[block // 2], odd=block % 2 == 1))
         return registers
 
-    def add_scaled(self, sums: cute.Tensor, step_sums: Any, width: int, stage: Int32, split: Int32) -> None:
-        """With FP8: add one step's sums, each times its token's scale."""
+    def add_scaled(self, sums: cute.Tensor, step_sums: cute.Tensor, tokens: range, stage: Int32, split: Int32) -> None:
+        """With FP8: add one step's sums for `tokens`, which start at a multiple of 16, each times its token's scale."""
         t = self.tiling
         at = self.ring.data(stage) + t.row_scales_at + split * t.row_scale_bytes + (cute.arch.lane_idx() & 3) * 16
-        for first in range(0, width // 2, 8):
-            scales = load_shared(at + first * 8, 4, Float32)
-            for i in range(first, min(first + 8, width // 2)):
-                sums[i] += step_sums[i] * scales[i % 8 // 4 * 2 + i % 2]
+        for first in range(tokens.start, tokens.stop, 16):
+            scales = load_shared(at + first * 4, 4, Float32)
+            for i in range(min(16, tokens.stop - first) // 2):
+                sums[first // 2 + i] += step_sums[(first - tokens.start) // 2 + i] * scales[i // 4 * 2 + i % 2]

@@ -15,8 +15,10 @@ from cutlass.cute.nvgpu import cpasync
 from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES
 from dsv4_cute.kernels.common.gemm.ring import PRODUCERS_BARRIER, Ring, Tile
 from dsv4_cute.kernels.common.gemm.schedule import Offsets, Survey, copy_ends, divide, divide_up, locate, survey
-from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES, Tiling
+from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
 from dsv4_cute.kernels.common.ptx.shared_memory import cache_policy, copy_bulk, prefetch_bulk, store_shared
+
+_EARLY_STAGES = 6  # about what memory can deliver between two kernels
 
 
 class Inputs(NamedTuple):
@@ -25,7 +27,7 @@ class Inputs(NamedTuple):
     weights: cute.Tensor  # (E, slabs, steps, bytes)
     factors: cute.Tensor
     offsets: Offsets
-    early_steps: Int32  # steps of the first tile to prefetch before the previous kernel has finished
+    settled: Int32  # not 0: the previous kernel does not write the offsets
 
 
 def panel_layout(dtype: Any, rows: int) -> cute.ComposedLayout:
@@ -36,9 +38,9 @@ def panel_layout(dtype: Any, rows: int) -> cute.ComposedLayout:
 
 
 class Producer:
-    def __init__(self, tiling: Tiling) -> None:
-        self.tiling = tiling
-        self.ring = Ring(tiling)
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.tiling = ring.tiling
 
     @cute.jit
     def run(self, atom: cute.CopyAtom, inputs: Inputs, warp: Int32) -> Int32:
@@ -52,16 +54,16 @@ class Producer:
         split = warp - slab * t.splits
         workers, worker = divide(cute.arch.grid_dim()[0], t.cluster), divide(cute.arch.block_idx()[0], t.cluster)
         columns = divide_up(inputs.weights.shape[1], t.slabs * t.cluster)
-        stage, phase, live_rows = Int32(0), Int32(0), Int32(0)
-        for certain in cutlass.range(Int32(inputs.early_steps == 0), 2, unroll=1):
+        stage, phase, found = Int32(0), Int32(0), Survey(*[Int32(0) for _ in Survey._fields])
+        for certain in cutlass.range(2, unroll=1):
             if certain == 1:
                 cute.arch.griddepcontrol_wait()
                 cute.arch.griddepcontrol_launch_dependents()
-            cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)
-            copy_ends(inputs.offsets, self.ring.ends(), 128)
-            cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)
-            found = survey(self.ring.ends(), inputs.offsets.experts, t.width)
-            live_rows = found.rows
+            if (certain == 0) | (inputs.settled == 0):
+                cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)
+                copy_ends(inputs.offsets, self.ring.ends(), 128)
+                cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)
+                found = survey(self.ring.ends(), inputs.offsets.experts, t.width)
 
             # A last wave that would leave most blocks idle is cut into parts of fewer slabs.
             tiles = found.row_tiles * columns
@@ -80,12 +82,12 @@ class Producer:
                 if certain == 1:
                     stage, phase = self._load_tile(atom, inputs, tile, slab_index, reused, slab, split, stage, phase)
                 elif (slab < tile.slabs) & (split == 0):
-                    count = min(inputs.early_steps * t.splits, inputs.weights.shape[2]) * t.unit_bytes
+                    count = min(_EARLY_STAGES * t.splits, inputs.weights.shape[2]) * t.unit_bytes
                     prefetch_bulk(self._slab_address(inputs, slab_index + slab), count)
 
         self.ring.wait_empty(stage, phase)
         self.ring.publish(stage, Tile(Int32(0), Int32(0), Int32(0), Int32(0)), warp, Int32(0))
-        return live_rows
+        return found.rows
 
     def _tile(
         self, inputs: Inputs, found: Survey, index: Int32, columns: Int32, skipped: Int32, share: Int32
@@ -121,15 +123,12 @@ class Producer:
         source = self._slab_address(inputs, slab_index + slab)
         # Weights that are read once must not push the rows, the offsets and this code out of L2.
         policy = cache_policy(keep=reused)
-        token = slab * 32 + cute.arch.lane_idx()
-        row = tile.first_row + min(token, tile.rows - 1)
-        scales = cute.make_tensor(inputs.row_scales.iterator + Int64(row) * steps, steps)
-        next_scale = scales[min(split, steps - 1)] if cutlass.const_expr(t.fp8) else Float32(0)
+        # With FP8, each lane fetches the scales of one or two rows, a stage ahead.
+        tokens = [slab * 32 + cute.arch.lane_idx() + first for first in range(0, t.width * t.fp8, 32 * sharers)]
+        next_scales = self._load_scales(inputs, tile, tokens, split)
 
         for step in cutlass.range(split, steps + split, t.splits, unroll=1):
-            scale = next_scale
-            if cutlass.const_expr(t.fp8):
-                next_scale = scales[min(step + t.splits, steps - 1)]
+            scales, next_scales = next_scales, self._load_scales(inputs, tile, tokens, step + t.splits)
             self.ring.wait_empty(stage, phase)
             data, full = self.ring.data(stage), self.ring.full(stage)
             if step < steps:
@@ -139,11 +138,11 @@ class Producer:
                 for box in cutlass.range(slab, boxes, sharers, unroll=1):
                     to = data + split * (t.panels_per_step * t.panel_bytes) + box * (t.box_rows * PANEL_BYTES)
                     self._load_box(atom, inputs.x, tile.first_row + box * t.box_rows, step, to, full)
-            if cutlass.const_expr(t.fp8):
-                if token < t.row_scale_bytes // 4:
+            for i in cutlass.range_constexpr(len(tokens)):
+                if tokens[i] < t.row_scale_bytes // 4:
                     # Within each 16 rows, the four that a consumer thread sums lie side by side.
-                    place = (token & ~15) + (token & 6) * 2 + (token >> 2 & 2) + (token & 1)
-                    store_shared(data + t.row_scales_at + split * t.row_scale_bytes + place * 4, [scale])
+                    place = (tokens[i] & ~15) + (tokens[i] & 6) * 2 + (tokens[i] >> 2 & 2) + (tokens[i] & 1)
+                    store_shared(data + t.row_scales_at + split * t.row_scale_bytes + place * 4, [scales[i]])
             self.ring.publish(stage, tile, warp, count if step < steps else Int32(0))
             stage, phase = self.ring.advance(stage, phase)
 
@@ -154,6 +153,11 @@ class Producer:
             copy_bulk(self.ring.data(stage), source, count, self.ring.full(stage).toint(), policy)
         self.ring.publish(stage, tile, warp, count)
         return self.ring.advance(stage, phase)
+
+    def _load_scales(self, inputs: Inputs, tile: Tile, tokens: list[Int32], step: Int32) -> list[Float32]:
+        steps = inputs.weights.shape[2]
+        rows = [Int64(tile.first_row + cutlass.min(token, tile.rows - 1)) for token in tokens]
+        return [(inputs.row_scales.iterator + row * steps + cutlass.min(step, steps - 1)).load() for row in rows]
 
     def _load_box(self, atom: cute.CopyAtom, x: cute.Tensor, row: Int32, step: Int32, to: Int32, full: Any) -> None:
         """One box of rows in each panel of a step. Other experts' rows may come along; past T and K come zeros."""

@@ -10,8 +10,8 @@ from dsv4_cute.kernels.common.gemm.schedule import divide
 from dsv4_cute.kernels.common.gemm.tiling import HEADER_BYTES, Tiling
 from dsv4_cute.kernels.common.ptx.shared_memory import arrive_once_if, load_shared, store_shared
 
-# Named barriers. The last two are the first of one for each consumer warpgroup.
-PRODUCERS_BARRIER, CONSUMERS_BARRIER, GROUP_BARRIERS, TURN_BARRIERS = 1, 2, 3, 7
+# Named barriers. The last is the first of one for each consumer warpgroup.
+PRODUCERS_BARRIER, CONSUMERS_BARRIER, GROUP_BARRIERS = 1, 2, 3
 
 
 class Tile(NamedTuple):
@@ -29,10 +29,13 @@ class Ring:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling = tiling
 
-    def _at(self, offset: Any) -> Int32:
+    def find_start(self) -> None:
+        """First thing in the kernel. ptxas would otherwise derive the address again in every loop, at some latency."""
         start = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
-        # The top byte is the block's rank in its cluster. Where that is 0, saying so makes the address a constant.
-        return (start if self.tiling.cluster > 1 else start & 0xFFFFFF) + offset
+        self._start = cute.arch.shuffle_sync(start + cute.arch.lane_idx(), 0)
+
+    def _at(self, offset: Any) -> Int32:
+        return self._start + offset
 
     def _barrier(self, index: Any) -> cute.Pointer:
         address = self._at(self.tiling.barriers_at + index * 8)

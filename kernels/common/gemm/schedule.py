@@ -25,11 +25,12 @@ class Offsets(NamedTuple):
 
 class Survey(NamedTuple):
     # Of this lane's run:
-    first_expert: Int32
     first_row: Int32
     first_tile: Int32
     end_tile: Int32
-    # Of all experts:
+    # Of all lanes:
+    run_length: Int32
+    experts: Int32
     rows: Int32
     row_tiles: Int32
 
@@ -45,22 +46,25 @@ def divide_up(a: Any, b: Any) -> Int32:
 
 @cute.jit
 def copy_ends(offsets: Offsets, ends: Int32, threads: cutlass.Constexpr) -> None:
-    """Put each expert's end row, at most T, in shared memory at `ends`. Counting from the back skips a leading 0."""
-    for expert in cutlass.range(cute.arch.thread_idx()[0] & (threads - 1), offsets.experts, threads, unroll=1):
-        end = offsets.rows
+    """Put each expert's end row, at most T, in shared memory at `ends`, four to a thread. The last one is repeated."""
+    for first in cutlass.range((cute.arch.thread_idx()[0] & (threads - 1)) * 4, offsets.experts, threads * 4, unroll=1):
+        a, b, c, d = offsets.rows, offsets.rows, offsets.rows, offsets.rows
         if offsets.words_each > 0:
-            word = offsets.words.shape[0] - (offsets.experts - expert) * offsets.words_each
-            at = offsets.words.iterator.toint() + Int64(word * 4)
-            low, top = load_past_l1(at), load_past_l1(at + (offsets.words_each - 1) * 4)
-            if top < 0:
-                end = Int32(0)
-            elif (low >= 0) & ((top == 0) | (offsets.words_each == 1)):
-                end = min(low, end)
-        store_shared(ends + expert * 4, [end])
+            words = [_load_end(offsets, cutlass.min(first + i, offsets.experts - 1)) for i in range(4)]
+            a, b, c, d = [_clamp_end(offsets, low, top) for low, top in words]
+        store_shared(ends + first * 4, [a, b, c, d])
 
 
-def _end_after(start: Int32, ends: Int32, expert: Int32) -> Int32:
-    return cutlass.max(start, load_shared(ends + expert * 4, 1)[0])
+def _load_end(offsets: Offsets, expert: Int32) -> tuple[Int32, Int32]:
+    """The lowest and the highest word of an offset. Counting from the back skips a leading 0."""
+    word = offsets.words.shape[0] - (offsets.experts - expert) * offsets.words_each
+    at = offsets.words.iterator.toint() + Int64(word * 4)
+    return load_past_l1(at), load_past_l1(at + (offsets.words_each - 1) * 4)
+
+
+def _clamp_end(offsets: Offsets, low: Int32, top: Int32) -> Int32:
+    fits = (low >= 0) & ((top == 0) | (offsets.words_each == 1))
+    return Int32(cutlass.select_(top < 0, Int32(0), cutlass.select_(fits, cutlass.min(low, offsets.rows), offsets.rows)))
 
 
 @cute.jit
@@ -78,21 +82,22 @@ def _scan(value: Int32, combine: cutlass.Constexpr) -> tuple[Int32, Int32]:
 @cute.jit
 def survey(ends: Int32, experts: Int32, width: cutlass.Constexpr) -> Survey:
     """Count the rows, and the row tiles of at most `width`."""
-    length = divide_up(experts, 32)
-    first = min(cute.arch.lane_idx() * length, experts)
+    length = divide_up(experts, 4 * 32) * 4
+    first = cute.arch.lane_idx() * length
     last = min(first + length, experts)
-    end = Int32(0)
-    for expert in cutlass.range(first, last, unroll=1):
-        end = _end_after(end, ends, expert)
-    first_row, rows = _scan(end, cutlass.max)
+    highest = Int32(0)
+    for expert in cutlass.range(first, last, 4, unroll=1):
+        highest = cutlass.max(highest, *load_shared(ends + expert * 4, 4))
+    first_row, rows = _scan(highest, cutlass.max)
 
     start, tiles = first_row, Int32(0)
-    for expert in cutlass.range(first, last, unroll=1):
-        end = _end_after(start, ends, expert)
-        tiles += divide_up(end - start, width)
-        start = end
+    for expert in cutlass.range(first, last, 4, unroll=1):
+        four = load_shared(ends + expert * 4, 4)
+        for i in cutlass.range_constexpr(4):
+            tiles += divide_up(max(four[i] - start, 0), width)
+            start = max(start, four[i])
     first_tile, row_tiles = _scan(tiles, Int32.__add__)
-    return Survey(first, first_row, first_tile, first_tile + tiles, rows, row_tiles)
+    return Survey(first_row, first_tile, first_tile + tiles, length, experts, rows, row_tiles)
 
 
 @cute.jit
@@ -101,15 +106,16 @@ def locate(
 ) -> tuple[Int32, Int32, Int32, Int32, Int32]:
     """A tile's expert, first row, row count and column, and that expert's row tiles. Each has `columns` tiles."""
     row_tile = divide(tile, columns)
-    expert, start, end = found.first_expert - 1, found.first_row, found.first_row
-    first_tile, end_tile = found.first_tile, found.first_tile
-    owner = (found.first_tile <= row_tile) & (row_tile < found.end_tile)
-    while owner & (end_tile <= row_tile):
-        expert, start, first_tile = expert + 1, end, end_tile
-        end = _end_after(start, ends, expert)
-        end_tile += divide_up(end - start, widths[-1])
-    lane = cute.arch.popc(cute.arch.vote_ballot_sync(found.end_tile <= row_tile))
-    expert, start, end, first_tile = [cute.arch.shuffle_sync(v, lane) for v in (expert, start, end, first_tile)]
+    # Find the run that holds it. Then each lane takes one expert of that run.
+    run = cute.arch.popc(cute.arch.vote_ballot_sync(found.end_tile <= row_tile))
+    run_row, run_tile = [cute.arch.shuffle_sync(value, run) for value in (found.first_row, found.first_tile)]
+    (end,) = load_shared(ends + min(run * found.run_length + cute.arch.lane_idx(), found.experts - 1) * 4, 1)
+    start = max(_scan(end, cutlass.max)[0], run_row)
+    tiles = divide_up(max(end - start, 0), widths[-1])
+    first_tile = run_tile + _scan(tiles, Int32.__add__)[0]
+    lane = cute.arch.popc(cute.arch.vote_ballot_sync(first_tile + tiles <= row_tile))
+    start, end, first_tile = [cute.arch.shuffle_sync(value, lane) for value in (start, end, first_tile)]
+    expert = run * found.run_length + lane
 
     row_tiles = divide_up(end - start, widths[-1])
     first_row, rows, column = start, end - start, tile - first_tile * columns

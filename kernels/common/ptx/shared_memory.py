@@ -70,11 +70,6 @@ def arrive_once_if(barrier: Any, condition: Any) -> None:
     effect(text, barrier, condition)
 
 
-def named_barrier_if(operation: str, barrier: Any, threads: int, condition: Any) -> None:
-    """`operation` is "sync" or "arrive"; nothing happens where `condition` is 0. It has no branch either."""
-    effect(f"{{.reg .pred p; setp.ne.s32 p, $1, 0; @p bar.{operation} $0, {threads};}}", barrier, condition)
-
-
 def send_word(address: Any, value: Any, barrier: Any, block: Any) -> None:
     """Store an fp32 in another block of the cluster, and count its 4 bytes on that block's `barrier`."""
     text = (

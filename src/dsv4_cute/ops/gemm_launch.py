@@ -20,12 +20,14 @@ def launch_gemm(
     out_scales: torch.Tensor | None = None,
     expected_rows: int,
     zero_tail: bool,
+    settled_ends: bool = False,
 ) -> None:
     """All tensors are dense, and there is at least one row.
 
     `rows` is bf16, with `row_scales` None or (T or 1, 1); for FP8 it is bytes, with scales (T, K / 128).
     With `out_scales`, the SwiGLU epilogue rounds to bf16, quantizes that to FP8, and writes bytes to `out`.
     `expected_rows` only picks the plan. Without `zero_tail`, rows past the last end are left as they are.
+    `settled_ends` promises that `ends` was final before the previous kernel, another GEMM, passed its own wait.
     """
     data, factors, device = weights._data, weights._factors, rows.device
     gpu = jit.gpu_of(device)
@@ -48,7 +50,7 @@ def launch_gemm(
         out.view(torch.bfloat16) if fp16 else out,
         factors if out_scales is None else out_scales,
         blocks,
-        _EARLY_STEPS,
+        int(settled_ends),
         words_each_end,
         int(row_scales is not None),
         int(zero_tail),
@@ -61,7 +63,6 @@ def launch_gemm(
 
 
 _UNUSED = SwiGLU()
-_EARLY_STEPS = 6
 
 
 def offset_words(ends: torch.Tensor | None, weights: PackedWeights) -> tuple[torch.Tensor, int]:
