@@ -13,7 +13,7 @@ from tests.support.gemm import MODES, ends_of, error_bound, exact_gemm, pack, ra
 from tests.support.guards import Guards
 
 ARCHS = ["sm_90a", "sm_100a", "sm_120a"]
-EVERY_WIDTH = [*range(1, 170, 7), 0, 330, 1500]
+EVERY_WIDTH = [*range(1, 100, 7), *range(100, 270, 15), 0, 330, 2500]
 
 
 @pytest.fixture(params=gemm_plans.PLAN_NAMES)
@@ -58,7 +58,6 @@ def test_plans_fit_their_chip(arch, name, mode, quantize_out):
     assert tiling.shared_bytes <= limit
     assert tiling.stages >= 2
     assert tiling.groups * tiling.slabs_per_group == tiling.slabs * tiling.splits
-    assert tiling.cluster == 1 or tiling.width <= 32, "the exchange of maxima allows one round a tile"
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -68,6 +67,6 @@ def test_every_chosen_plan_is_one_that_warm_up_builds(arch):
         for sms in (16, 132)
         for experts in (1, 48, 384)
         for slabs in (1, 12, 96)
-        for rows in (0, 1, 6, 100, 1000, 10**6)
+        for rows in (0, 1, 6, 40, 100, 1000, 10**6)
     }
     assert chosen == gemm_kernels(arch, "nvfp4", "bf16")

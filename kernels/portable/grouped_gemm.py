@@ -28,8 +28,9 @@ class GroupedGemm(GroupedGemmBase):
                 step_sums = cute.make_rmem_tensor((width // 2, t.slabs_per_group), Float32)
                 step_sums.fill(0.0)
                 self._multiply_step(width, step_sums, units, self.panels(stage, split))
+                scales = self.load_row_scales(range(width), stage, split)
                 for s in cutlass.range_constexpr(t.slabs_per_group):
-                    self.add_scaled(sums[None, s], step_sums[None, s], range(width), stage, split)
+                    self.add_scaled(sums[None, s], step_sums[None, s], range(width), scales)
             else:
                 self._multiply_step(width, sums, units, self.panels(stage, split))
             self.ring.release(stage)

@@ -10,14 +10,15 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dsv4_cute.kernels.common.gemm.kernel import GroupedGemmBase
 from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
+from dsv4_cute.kernels.common.ptx.inline import effect
 
 
 class GroupedGemm(GroupedGemmBase):
-    def __init__(self, overlap_from: int = 999, batch: int = 4, piece: int = 96, **settings: Any) -> None:
+    def __init__(self, overlap_from: int = 999, batch: int = 4, piece: int = 96, ahead: int = 0, pin: bool = True, **settings: Any) -> None:
         super().__init__(**settings)
         self.overlap_from = overlap_from
         self.batch = batch
-        self.piece = piece
+        self.piece, self.ahead, self.pin = piece, ahead, pin
         self.dtype = Float8E4M3FN if self.tiling.fp8 else BFloat16
 
     def multiply(self, width: int, sums: cute.Tensor, turn: Int32, stages: Int32, slab: Int32, split: Int32) -> None:
@@ -64,17 +65,32 @@ class GroupedGemm(GroupedGemmBase):
         stage, phase = self.ring.place(turn)
         for _ in cutlass.range(stages, unroll=1):
             self.ring.wait_full(stage, phase)
-            units = [self.load_unit(stage, slab + s, split) for s in range(self.tiling.slabs_per_group)]
-            for s in cutlass.range_constexpr(len(units)):
-                weights = self.decode(*units[s], 0, 4)
-                for first in cutlass.range_constexpr(0, width, piece):
-                    count = min(piece, width - first)
-                    step_sums = cute.make_rmem_tensor(count // 2, Float32)
-                    self._start(count, step_sums, weights, self.panels(stage, split) + first * PANEL_BYTES, 0)
-                    warpgroup.wait_group(0)
-                    self.add_scaled(sums[None, s], step_sums, range(first, first + count), stage, split)
+            self._step_fp8(width, piece, sums, stage, slab, split)
             self.ring.release(stage)
             stage, phase = self.ring.advance(stage, phase)
+
+    def _step_fp8(self, width: int, piece: int, sums: cute.Tensor, stage: Int32, slab: Int32, split: Int32) -> None:
+        units = [self.load_unit(stage, slab + s, split) for s in range(self.tiling.slabs_per_group)]
+        weights = {0: self.decode(*units[0], 0, 4)}
+        pending = []
+        for first in range(0, width, piece):
+            tokens = range(first, min(first + piece, width))
+            for s in range(len(units)):
+                step_sums = cute.make_rmem_tensor(len(tokens) // 2, Float32)
+                if self.pin and (first or s):
+                    effect('{.reg .pred p; setp.eq.s32 p, $0, $1; @p trap;}', stage, 100 + first + s)
+                self._start(len(tokens), step_sums, weights[s], self.panels(stage, split) + first * PANEL_BYTES, 0)
+                if s + 1 < len(units) and first == 0:
+                    weights[s + 1] = self.decode(*units[s + 1], 0, 4)
+                if s == 0:
+                    scales = self.load_row_scales(tokens, stage, split)
+                pending.append((sums[None, s], step_sums, tokens, scales))
+                if len(pending) > self.ahead:
+                    warpgroup.wait_group(self.ahead)
+                    self.add_scaled(*pending.pop(0))
+        if pending:
+            warpgroup.wait_group(0)
+            self.add_scaled(*pending.pop(0))
 
     def _start(self, width: int, sums: cute.Tensor, weights: list[Any], panels: Int32, first: int) -> None:
         """Start a unit's wgmmas from `first` on, one for each four registers of `weights`, as one group."""

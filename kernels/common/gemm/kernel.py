@@ -21,7 +21,7 @@ from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf
 from dsv4_cute.kernels.common.ptx.shared_memory import fence_before_async_copy, load_shared, store_global
 
 # Consumer warpgroups to the registers of a producer thread and of a consumer thread.
-_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+_REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 
 
 class GroupedGemmBase:
@@ -82,7 +82,8 @@ class GroupedGemmBase:
             cluster=(t.cluster, 1, 1) if t.cluster > 1 else None,
             smem=t.shared_bytes,
             stream=stream,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=2 if t.shared_kib == 112 else 1,
+            preferred_smem_carveout=100,
             use_pdl=True,
         )
 
@@ -107,12 +108,14 @@ class GroupedGemmBase:
             cute.arch.sync_threads()
 
         if warp >= 4 * t.groups:
-            cute.arch.setmaxregister_decrease(_REGISTERS[t.groups][0])
+            if cutlass.const_expr(t.shared_kib != 112):
+                cute.arch.setmaxregister_decrease(_REGISTERS[t.groups][0])
             live_rows = self.producer.run(atom, inputs, warp & 3)
             if zero_tail != 0:
                 self.zero_rows_from(live_rows, out.values)
         else:
-            cute.arch.setmaxregister_increase(_REGISTERS[t.groups][1])
+            if cutlass.const_expr(t.shared_kib != 112):
+                cute.arch.setmaxregister_increase(_REGISTERS[t.groups][1])
             # In this order, the next kernel may read what the previous one wrote before its own wait.
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
@@ -213,11 +216,13 @@ class GroupedGemmBase:
                 registers += decode_to_bf16(codes[i], bf16_scale_pair(levels[block // 2], odd=block % 2 == 1))
         return registers
 
-    def add_scaled(self, sums: cute.Tensor, step_sums: cute.Tensor, tokens: range, stage: Int32, split: Int32) -> None:
-        """With FP8: add one step's sums for `tokens`, which start at a multiple of 16, each times its token's scale."""
+    def load_row_scales(self, tokens: range, stage: Int32, split: Int32) -> list[Any]:
+        """With FP8: the step's scales for this thread's share of `tokens`, which start at a multiple of 16."""
         t = self.tiling
         at = self.ring.data(stage) + t.row_scales_at + split * t.row_scale_bytes + (cute.arch.lane_idx() & 3) * 16
-        for first in range(tokens.start, tokens.stop, 16):
-            scales = load_shared(at + first * 4, 4, Float32)
-            for i in range(min(16, tokens.stop - first) // 2):
-                sums[first // 2 + i] += step_sums[(first - tokens.start) // 2 + i] * scales[i // 4 * 2 + i % 2]
+        counts = {first: min(16, tokens.stop - first) // 4 for first in tokens[::16]}
+        return [scale for first, count in counts.items() for scale in load_shared(at + first * 4, count, Float32)]
+
+    def add_scaled(self, sums: cute.Tensor, step_sums: cute.Tensor, tokens: range, scales: list[Any]) -> None:
+        for i in range(len(tokens) // 2):
+            sums[tokens.start // 2 + i] += step_sums[i] * scales[i // 4 * 2 + i % 2]

@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 
 from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES
-from dsv4_cute.kernels.common.gemm.ring import PRODUCERS_BARRIER, Ring, Tile
+from dsv4_cute.kernels.common.gemm.ring import PRODUCERS_BARRIER, Ring, Tile, computed_once
 from dsv4_cute.kernels.common.gemm.schedule import Offsets, Survey, copy_ends, divide, divide_up, locate, survey
 from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
-from dsv4_cute.kernels.common.ptx.shared_memory import cache_policy, copy_bulk, prefetch_bulk, store_shared
+from dsv4_cute.kernels.common.ptx.shared_memory import (
+    cache_policy,
+    copy_bulk,
+    copy_word_if,
+    hold_until_words_arrive,
+    prefetch_bulk,
+)
 
 _EARLY_STAGES = 6  # about what memory can deliver between two kernels
 
@@ -86,7 +92,8 @@ class Producer:
                     prefetch_bulk(self._slab_address(inputs, slab_index + slab), count)
 
         self.ring.wait_empty(stage, phase)
-        self.ring.publish(stage, Tile(Int32(0), Int32(0), Int32(0), Int32(0)), warp, Int32(0))
+        self.ring.write_header(stage, Tile(Int32(0), Int32(0), Int32(0), Int32(0)), warp)
+        self.ring.publish(stage, Int32(0))
         return found.rows
 
     def _tile(
@@ -118,46 +125,48 @@ class Producer:
         t = self.tiling
         steps, warp, sharers = inputs.weights.shape[2], slab * t.splits + split, 4 // t.splits
         boxes = divide_up(tile.rows, t.box_rows)
-        count = divide_up(boxes - slab, sharers) * (t.panels_per_step * t.box_rows * PANEL_BYTES)
-        count += t.unit_bytes * Int32(slab < tile.slabs)
-        source = self._slab_address(inputs, slab_index + slab)
+        unit_bytes = t.unit_bytes * Int32(slab < tile.slabs)
+        count = divide_up(boxes - slab, sharers) * (t.panels_per_step * t.box_rows * PANEL_BYTES) + unit_bytes
+        count, unit_bytes, boxes = [computed_once(value) for value in (count, unit_bytes, boxes)]
+        source = self._slab_address(inputs, slab_index + slab) + split * t.unit_bytes
         # Weights that are read once must not push the rows, the offsets and this code out of L2.
         policy = cache_policy(keep=reused)
-        # With FP8, each lane fetches the scales of one or two rows, a stage ahead.
+        # With FP8, each lane copies the scales of one or two rows. Past the last, it copies that one's again.
         tokens = [slab * 32 + cute.arch.lane_idx() + first for first in range(0, t.width * t.fp8, 32 * sharers)]
-        next_scales = self._load_scales(inputs, tile, tokens, split)
+        rows = [tile.first_row + cutlass.min(token, tile.rows - 1) for token in tokens]
+        scales = [inputs.row_scales.iterator.toint() + (Int64(row) * steps + split) * 4 for row in rows]
 
+        self.ring.wait_empty(stage, phase)
+        self.ring.write_header(stage, tile, warp)
         for step in cutlass.range(split, steps + split, t.splits, unroll=1):
-            scales, next_scales = next_scales, self._load_scales(inputs, tile, tokens, step + t.splits)
-            self.ring.wait_empty(stage, phase)
             data, full = self.ring.data(stage), self.ring.full(stage)
-            if step < steps:
-                if slab < tile.slabs:
-                    to = data + t.units_at + warp * t.unit_bytes
-                    copy_bulk(to, source + step * t.unit_bytes, t.unit_bytes, full.toint(), policy)
+            if t.splits == 1 or step < steps:
+                if unit_bytes > 0:
+                    copy_bulk(data + t.units_at + warp * t.unit_bytes, source, t.unit_bytes, full.toint(), policy)
                 for box in cutlass.range(slab, boxes, sharers, unroll=1):
                     to = data + split * (t.panels_per_step * t.panel_bytes) + box * (t.box_rows * PANEL_BYTES)
                     self._load_box(atom, inputs.x, tile.first_row + box * t.box_rows, step, to, full)
-            for i in cutlass.range_constexpr(len(tokens)):
-                if tokens[i] < t.row_scale_bytes // 4:
-                    # Within each 16 rows, the four that a consumer thread sums lie side by side.
-                    place = (tokens[i] & ~15) + (tokens[i] & 6) * 2 + (tokens[i] >> 2 & 2) + (tokens[i] & 1)
-                    store_shared(data + t.row_scales_at + split * t.row_scale_bytes + place * 4, [scales[i]])
-            self.ring.publish(stage, tile, warp, count if step < steps else Int32(0))
+                if cutlass.const_expr(t.fp8):
+                    self._load_scales(scales, tokens, data + t.row_scales_at + split * t.row_scale_bytes, full)
+            self.ring.publish(stage, count if t.splits == 1 or step < steps else Int32(0))
+            source, scales = source + t.splits * t.unit_bytes, [scale + t.splits * 4 for scale in scales]
             stage, phase = self.ring.advance(stage, phase)
+            self.ring.wait_empty(stage, phase)
 
-        self.ring.wait_empty(stage, phase)
+        self.ring.write_header(stage, tile, warp)
         count = tile.slabs * FACTOR_BYTES if warp == 0 else Int32(0)
         if count > 0:
             source = inputs.factors.iterator.toint() + Int64(slab_index) * FACTOR_BYTES
             copy_bulk(self.ring.data(stage), source, count, self.ring.full(stage).toint(), policy)
-        self.ring.publish(stage, tile, warp, count)
+        self.ring.publish(stage, count)
         return self.ring.advance(stage, phase)
 
-    def _load_scales(self, inputs: Inputs, tile: Tile, tokens: list[Int32], step: Int32) -> list[Float32]:
-        steps = inputs.weights.shape[2]
-        rows = [Int64(tile.first_row + cutlass.min(token, tile.rows - 1)) for token in tokens]
-        return [(inputs.row_scales.iterator + row * steps + cutlass.min(step, steps - 1)).load() for row in rows]
+    def _load_scales(self, scales: list[Int64], tokens: list[Int32], to: Int32, full: Any) -> None:
+        for source, token in zip(scales, tokens, strict=True):
+            # Within each 16 rows, the four that a consumer thread sums lie side by side.
+            place = (token & ~15) + (token & 6) * 2 + (token >> 2 & 2) + (token & 1)
+            copy_word_if(to + place * 4, source, self.tiling.row_scale_bytes // 4 - token)
+        hold_until_words_arrive(full.toint())
 
     def _load_box(self, atom: cute.CopyAtom, x: cute.Tensor, row: Int32, step: Int32, to: Int32, full: Any) -> None:
         """One box of rows in each panel of a step. Other experts' rows may come along; past T and K come zeros."""

@@ -8,19 +8,24 @@ from cutlass import Int32
 
 from dsv4_cute.kernels.common.gemm.schedule import divide
 from dsv4_cute.kernels.common.gemm.tiling import HEADER_BYTES, Tiling
-from dsv4_cute.kernels.common.ptx.shared_memory import arrive_once_if, load_shared, store_shared
+from dsv4_cute.kernels.common.ptx.shared_memory import arrive_once_expecting, arrive_once_if, load_shared, store_shared
 
 # Named barriers. The last is the first of one for each consumer warpgroup.
 PRODUCERS_BARRIER, CONSUMERS_BARRIER, GROUP_BARRIERS = 1, 2, 3
 
 
 class Tile(NamedTuple):
-    """What the producer tells the consumers, in each stage's header."""
+    """What the producer tells the consumers, in the headers of a tile's first and last stage."""
 
     first_row: Int32
     rows: Int32  # 0 ends the kernel
     first_slab: Int32
     slabs: Int32  # fewer than the plan's at the edge of N, and in a last wave that is spread over more blocks
+
+
+def computed_once(value: Int32) -> Int32:
+    """A value that the whole warp has, hidden from ptxas: that would rather derive it again in each turn of a loop."""
+    return cute.arch.shuffle_sync(value + cute.arch.lane_idx(), 0)
 
 
 class Ring:
@@ -30,9 +35,8 @@ class Ring:
         self.tiling = tiling
 
     def find_start(self) -> None:
-        """First thing in the kernel. ptxas would otherwise derive the address again in every loop, at some latency."""
-        start = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
-        self._start = cute.arch.shuffle_sync(start + cute.arch.lane_idx(), 0)
+        """First thing in the kernel."""
+        self._start = computed_once(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
 
     def _at(self, offset: Any) -> Int32:
         return self._start + offset
@@ -71,14 +75,15 @@ class Ring:
     def wait_empty(self, stage: Int32, phase: Int32) -> None:
         cute.arch.mbarrier_wait(self.empty(stage), phase ^ 1)
 
-    @cute.jit
-    def publish(self, stage: Int32, tile: Tile, warp: Int32, count: Int32) -> None:
+    def publish(self, stage: Int32, count: Int32) -> None:
         """Once for each producer warp, after its stores and after starting copies of `count` bytes."""
         cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            if warp == 0:
-                store_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), tile)
-            cute.arch.mbarrier_arrive_and_expect_tx(self.full(stage), count)
+        arrive_once_expecting(self.full(stage).toint(), count)
+
+    @cute.jit
+    def write_header(self, stage: Int32, tile: Tile, warp: Int32) -> None:
+        if (warp == 0) & (cute.arch.lane_idx() == 0):
+            store_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), tile)
 
     def read_header(self, stage: Int32) -> Tile:
         return Tile(*load_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), 4))

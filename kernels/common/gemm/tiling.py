@@ -54,7 +54,7 @@ class Tiling:
     @property
     def box_rows(self) -> int:
         """Rows in one TMA copy: small boxes fetch fewer rows in vain, and large ones take fewer instructions."""
-        return self.box or (8 if self.width <= 32 else 16)
+        return self.box or (8 if self.width <= 32 else 16 if self.width <= 144 else 32)
 
     @property
     def panels_per_step(self) -> int:

@@ -23,15 +23,16 @@ def _shape(name: str, fp8: bool, wgmma: bool) -> dict[str, Any]:
     if name == "split":  # too few tiles to fill the GPU: one slab a block, and each warpgroup takes a quarter of K
         return {"slabs": 1, "splits": 4, "groups": 4, "widths": (8, 16) if wgmma else (8,)}
     if name == "narrow":  # bound by memory: four warpgroups hide each other's decoding
-        return {"slabs": 4, "splits": 1, "groups": 4, "widths": _eights(32 if not wgmma else 48 if fp8 else 96)}
+        return {"slabs": 4, "splits": 1, "groups": 4, "widths": _eights(32)}
     if not wgmma:
         return {"slabs": 4, "splits": 1, "groups": 2, "widths": (16, 32, 48, 64)}
+    if name == "medium":
+        return {"slabs": 4, "splits": 1, "groups": 2 if fp8 else 4, "widths": _eights(96)}
     # Bound by the tensor cores: as many rows for each decoded weight as the registers hold.
-    widths = (16, 32, 48, *_eights(128 if fp8 else 144, first=64))
-    return {"slabs": 4, "splits": 1, "groups": 2, "widths": widths} | ({} if fp8 else {"batch": 2})
+    return {"slabs": 2, "splits": 1, "groups": 2, "widths": (32, 64, 96, *range(128, 257, 16))}
 
 
-PLAN_NAMES = ("split", "narrow", "wide")
+PLAN_NAMES = ("split", "narrow", "medium", "wide")
 
 
 @functools.cache
@@ -56,8 +57,10 @@ def choose_plan(
     busy_experts = max(1, min(experts, rows))
     rows_each = rows / busy_experts
     chosen = plan("narrow")
-    if rows_each > 0.8 * chosen.tiling.width:
+    if rows_each > 0.8 * plan("medium").tiling.width:
         chosen = plan("wide")
+    elif rows_each > 0.7 * chosen.tiling.width:
+        chosen = plan("medium")
     elif steps >= 8 and rows_each <= (plan("split").tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
         chosen = plan("split")
     return chosen.spec, count_blocks(gpu, chosen.tiling)
