@@ -41,7 +41,7 @@ def compile_gemms(gemms: Iterable[tuple[HummingLayer, int]]) -> None:
         for layer, rows in gemms
         for gemm_type in (INDEXED, GROUPED)
     }
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda job: HummingKernel.prepare_kernels(*job), jobs))
 
 

@@ -105,6 +105,14 @@ def measure(layer: Layer, experts: Experts, peer: Any, tokens: int, seconds: flo
     return harness.compare(contenders, seconds)
 
 
+def warm(layer: Layer, peer: Any, tokens: int) -> None:
+    """Humming compiles its activation kernels at their first call."""
+    x = torch.zeros(tokens, layer.hidden, device=harness.device(), dtype=torch.bfloat16)
+    ids = layer.routings(tokens)[0]
+    for prepare in peer.indexed, peer.grouped:
+        prepare(x, ids, torch.ones_like(ids, dtype=torch.float32), torch.empty_like(x), layer.rows(tokens))()
+
+
 def run_mode(mode: str, arguments: argparse.Namespace) -> None:
     columns = dict.fromkeys(["layer", "GEMMs", "indexed", "grouped"], ".1f")
     table = harness.Table({mode: "", "tokens": "d", **columns, "speed-up": ".2f"}, first_width=10)
@@ -120,6 +128,9 @@ def run_mode(mode: str, arguments: argparse.Namespace) -> None:
             compile_gemms((gemm, layer.rows(tokens)) for gemm in gemms for tokens in arguments.tokens)
             peer = HummingMoe(*gemms, mode, layer.expert_map())
         for tokens in arguments.tokens:
+            if arguments.warm and peer:
+                warm(layer, peer, tokens)
+                continue
             times = measure(layer, experts, peer, tokens, arguments.seconds)
             if peer:
                 speedups.append(min(times["indexed"], times["grouped"]) / times["layer"])
@@ -136,6 +147,7 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--seconds", type=float, default=0.05, help="GPU time for each figure")
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--warm", action="store_true", help="time nothing: only fill Humming's compile cache")
     arguments = parser.parse_args()
     print(f"{harness.card()}. Microseconds; the speed-up is over the faster of Humming's indexed and grouped layers.\n")
     for mode in arguments.modes:

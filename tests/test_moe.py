@@ -16,6 +16,7 @@ from tests.support.gemm import exact_rows, exact_values, pack
 from tests.support.graphs import capture
 
 MODES = ["nvfp4", "mxfp4", "mxfp4-fp8"]
+EACH_PATH = [7, 21]  # up to 8 tokens are not sorted
 V4 = SwiGLU(10.0)
 BOUND = 1e-2
 # With FP8 the oracle rounds the activations too, and one near a midpoint may go the other way. That is a step of up to
@@ -97,46 +98,76 @@ def test_matches_float64(device, mode, tokens):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-def test_biases_and_another_activation(device, mode):
+@pytest.mark.parametrize("tokens", EACH_PATH)
+def test_biases_and_another_activation(device, mode, tokens):
     layer = make_layer(device, mode, swiglu=SwiGLU(7.0, 1.702, 1.0), bias=True)
-    routed = draw(layer, 19, everywhere=6)
+    routed = draw(layer, tokens, everywhere=6)
     layer.check(run_moe(routed[0], layer.experts, *routed[1:]), *routed)
 
 
-def test_fp16_rows_and_bf16_weights(device):
-    layer = make_layer(device, "mxfp4")
-    x, ids, weights = draw(layer, 9)
-    out = run_moe(x.half(), layer.experts, ids, weights.bfloat16())
-    assert out.dtype == torch.float16
-    layer.check(out, x.half(), ids, weights.bfloat16())
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("tokens", EACH_PATH)
+@pytest.mark.parametrize(("dtype", "weight_type"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_16_bit_types(device, mode, tokens, dtype, weight_type):
+    layer = make_layer(device, mode)
+    x, ids, weights = draw(layer, tokens)
+    out = run_moe(x.to(dtype), layer.experts, ids, weights.to(weight_type))
+    assert out.dtype == dtype
+    layer.check(out, x.to(dtype), ids, weights.to(weight_type))
+
+
+@pytest.mark.parametrize(
+    ("mode", "count", "hidden", "intermediate"),
+    [("nvfp4", 70, 16, 48), ("nvfp4", 3, 2320, 16), ("mxfp4", 1024, 32, 32), ("mxfp4-fp8", 70, 160, 32)]
+    + [(mode, 9, 1184, 2208) for mode in MODES[1:]],
+)
+def test_every_count_of_few_tokens_and_choices(cuda, mode, count, hidden, intermediate):
+    layer = make_layer(cuda, mode, count, hidden, intermediate, bias=True)
+    for tokens, top_k in [*((tokens, 9 - tokens) for tokens in range(1, 9)), (8, 8), (8, 9), (9, 8)]:
+        x, ids, weights = draw(layer, tokens, top_k, everywhere=count + 1)
+        ids[-1, -1] = count - 1
+        out = run_moe(x, layer.experts, ids, weights, workspace=poisoned_workspace(layer.experts, tokens, top_k))
+        layer.check(out, x, ids, weights)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_dropped_slots_add_exactly_zero(device, mode):
+def test_64_slots_with_an_expert_each(cuda, mode):
+    layer = make_layer(cuda, mode, count=70, hidden=160, intermediate=224)
+    x, _, weights = draw(layer, 8, top_k=8)
+    ids = torch.randperm(70, device=cuda)[:64].view(8, 8)
+    layer.check(run_moe(x, layer.experts, ids, weights), x, ids, weights)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("more", [0, 18])
+def test_dropped_slots_add_exactly_zero(device, mode, more):
     layer = make_layer(device, mode, count=2)
-    x = draw(layer, 3)[0]
-    ids = torch.tensor([[2, -1], [0, 1], [-1, -1]], device=device)
-    weights = torch.tensor([[0.5, torch.nan], [torch.nan, torch.inf], [torch.nan, torch.nan]], device=device)
+    x = draw(layer, 3 + more)[0]
+    choices = [[2, -1], [0, 1]] + [[-1, -1]] * (1 + more)
+    ids = torch.tensor(choices, device=device)
+    weights = torch.tensor([[0.5, torch.nan], [torch.nan, torch.inf]] + [[torch.nan] * 2] * (1 + more), device=device)
     expert_map = torch.tensor([-1, -1, 0, 1], device=device)
     out = run_moe(x, layer.experts, ids, weights, expert_map=expert_map)
     layer.check(out[:1], x[:1], torch.tensor([[0]]), weights[:1, :1])
     assert_same_bits(out[1:], torch.zeros_like(x[1:]))
-    assert ids.tolist() == [[2, -1], [0, 1], [-1, -1]]
+    assert ids.tolist() == choices
 
 
 @pytest.mark.parametrize(
     ("ids", "dtype"), [([4, 2**31 - 1], torch.int32), ([-(2**31), -1], torch.int32), ([2**32, 1 - 2**32], torch.int64)]
 )
-def test_ids_out_of_range_give_a_zero_row(device, ids, dtype):
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_ids_out_of_range_give_a_zero_row(device, ids, dtype, tokens):
     layer = make_layer(device, "mxfp4")
-    x, _, weights = draw(layer, 1, top_k=2)
-    out = run_moe(x, layer.experts, torch.tensor([ids], dtype=dtype, device=device), weights)
+    x, _, weights = draw(layer, tokens, top_k=2)
+    out = run_moe(x, layer.experts, torch.tensor([ids] * tokens, dtype=dtype, device=device), weights)
     assert_same_bits(out, torch.zeros_like(x))
 
 
-def test_an_empty_map_drops_every_slot(device):
+@pytest.mark.parametrize("tokens", EACH_PATH)
+def test_an_empty_map_drops_every_slot(device, tokens):
     layer = make_layer(device, "mxfp4")
-    x, ids, weights = draw(layer, 2)
+    x, ids, weights = draw(layer, tokens)
     assert_same_bits(run_moe(x, layer.experts, ids, weights, expert_map=ids.new_empty(0)), torch.zeros_like(x))
 
 
@@ -147,7 +178,8 @@ def test_no_tokens(device):
 
 
 @pytest.mark.parametrize("intermediate", [96, 160, 288])
-def test_shards_sum_to_the_whole_layer(device, intermediate):
+@pytest.mark.parametrize("tokens", EACH_PATH)
+def test_shards_sum_to_the_whole_layer(device, intermediate, tokens):
     gate, up = (quantize_mxfp4(torch.randn(3, 4 * intermediate, 256, device=device) / 16) for _ in range(2))
     down = quantize_mxfp4(torch.randn(3, 256, 4 * intermediate, device=device) / 16)
 
@@ -159,28 +191,30 @@ def test_shards_sum_to_the_whole_layer(device, intermediate):
 
     values = torch.cat([exact_values(gate), exact_values(up)], 1), exact_values(down)
     whole = Layer(shard(0, 4 * intermediate), *values, (None, None))
-    x, ids, weights = draw(whole, 11)
+    x, ids, weights = draw(whole, tokens)
     shards = [shard(rank * intermediate, (rank + 1) * intermediate) for rank in range(4)]
     whole.check(sum(run_moe(x, experts, ids, weights).float() for experts in shards), x, ids, weights)
     whole.check(run_moe(x, whole.experts, ids, weights), x, ids, weights)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_nan_stays_in_its_row(device, mode):
+@pytest.mark.parametrize("tokens", EACH_PATH)
+def test_nan_stays_in_its_row(device, mode, tokens):
     layer = make_layer(device, mode)
-    x, ids, weights = draw(layer, 21, everywhere=6)
-    ids[[4, 9], 0] = 1
+    x, ids, weights = draw(layer, tokens, everywhere=6)
+    ids[[4, 6], 0] = 1
     clean = run_moe(x, layer.experts, ids, weights)
-    x[4, 200], weights[9, 0] = torch.nan, torch.nan
-    out = run_moe(x, layer.experts, ids, weights, workspace=poisoned_workspace(layer.experts, 21, 3))
-    assert out[[4, 9]].isnan().all()
-    out[[4, 9]] = clean[[4, 9]]
+    x[4, 200], weights[6, 0] = torch.nan, torch.nan
+    out = run_moe(x, layer.experts, ids, weights, workspace=poisoned_workspace(layer.experts, tokens, 3))
+    assert out[[4, 6]].isnan().all()
+    out[[4, 6]] = clean[[4, 6]]
     assert_same_bits(out, clean)
 
 
-def test_out_may_be_x(device):
+@pytest.mark.parametrize("tokens", EACH_PATH)
+def test_out_may_be_x(device, tokens):
     layer = make_layer(device, "mxfp4")
-    x, ids, weights = draw(layer, 33, everywhere=6)
+    x, ids, weights = draw(layer, tokens, everywhere=6)
     expected = run_moe(x, layer.experts, ids, weights)
     assert run_moe(x, layer.experts, ids, weights, out=x) is x
     assert_same_bits(x, expected)
@@ -242,7 +276,7 @@ def test_workspace_grows_with_slots_and_not_with_experts(mode):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-@pytest.mark.parametrize("tokens", [1, 64, 1000, 16384])
+@pytest.mark.parametrize("tokens", [1, 8, 64, 1000, 16384])
 def test_384_experts_with_one_taking_half(cuda, mode, tokens):
     layer = make_layer(cuda, mode, count=384, hidden=128, intermediate=128)
     x, ids, weights = draw(layer, tokens, top_k=6)
@@ -254,7 +288,7 @@ def test_384_experts_with_one_taking_half(cuda, mode, tokens):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("tokens", [1, 8, 700])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 700])
 def test_a_tensor_parallel_rank_of_flash(cuda, mode, tokens):
     layer = make_layer(cuda, mode, count=8, hidden=4096, intermediate=256)
     routed = draw(layer, tokens, top_k=6)
@@ -262,16 +296,17 @@ def test_a_tensor_parallel_rank_of_flash(cuda, mode, tokens):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-def test_a_graph_keeps_its_memory(cuda, mode):
+@pytest.mark.parametrize("tokens", [4, 21])
+def test_a_graph_keeps_its_memory(cuda, mode, tokens):
     layer = make_layer(cuda, mode)
-    x, ids, weights = routed = draw(layer, 4)
+    x, ids, weights = routed = draw(layer, tokens)
     replay, out = capture(lambda: run_moe(x, layer.experts, ids, weights))
     large = draw(layer, 4096)
     layer.check(run_moe(large[0], layer.experts, *large[1:]), *large)
     bystanders = [
         torch.full((2**power,), 7, device=cuda, dtype=torch.uint8) for power in range(8, 25) for _ in range(3)
     ]
-    for tensor, fresh in zip(routed, draw(layer, 4, everywhere=6), strict=True):
+    for tensor, fresh in zip(routed, draw(layer, tokens, everywhere=6), strict=True):
         tensor.copy_(fresh)
     replay()
     assert_same_bits(out, run_moe(x, layer.experts, ids, weights))
@@ -279,7 +314,7 @@ def test_a_graph_keeps_its_memory(cuda, mode):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-@pytest.mark.parametrize("tokens", [1, 200])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 200])
 def test_back_to_back_layers_share_a_workspace(cuda, mode, tokens):
     """Each launch starts before the last has ended, so one that touched memory too early would change the result."""
     layer = make_layer(cuda, mode)
@@ -376,24 +411,25 @@ def test_bad_experts():
         moe_workspace_bytes(bf16, 1, 6.0)
 
 
-def test_one_expert_from_matrices(device):
+@pytest.mark.parametrize("tokens", EACH_PATH)
+def test_one_expert_from_matrices(device, tokens):
     """The shared expert is packed from (N, K) weights."""
     quantized = [quantize_mxfp4(torch.randn(shape, device=device) / 16) for shape in [(320, 256), (256, 160)]]
     experts = Experts(*map(pack_weights, quantized), SwiGLU())
     layer = Layer(experts, *(exact_values(each)[None] for each in quantized), (None, None))
-    routed = draw(layer, 6, top_k=1)
+    routed = draw(layer, tokens, top_k=1)
     layer.check(run_moe(routed[0], experts, *routed[1:]), *routed)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
-def test_four_launches_of_listed_kernels(mode, arch):
+def test_at_most_four_launches_of_listed_kernels(mode, arch):
     experts = make_layer(torch.device("cpu"), mode).experts.to("meta")
-    for tokens in 1, 128, 129, 8191:
+    for tokens in 1, 8, 9, 128, 129, 8191:
         with recording(jit.Gpu(arch, 132)) as launches:
             x, ids, weights = draw(Layer(experts, None, None, ()), tokens)
             run_moe(x, experts, ids, weights)
-        assert len(launches) == 4
+        assert len(launches) == (2 if tokens <= 8 else 4)
         assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, tokens)
 
 

@@ -1,6 +1,6 @@
 """The first step of an expert layer: sort the slots by expert, and copy each token's row to its slots' places.
 
-A slot is one of a token's `top_k` choices. The sort is a stable counting sort. Every block counts all the ids for
+The sort is a stable counting sort. Every block counts all the ids for
 itself and then places only its own tokens, so that blocks never wait for one another and one launch does it all.
 The repeated counting is cheap: an id is 4 bytes from L2, and the row that it moves is thousands.
 """
@@ -12,8 +12,9 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Uint8, Uint32, const_expr
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
+from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, local_experts, prefetch_map
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
-from dsv4_cute.kernels.common.ptx.routing import count_in_shared, load_index, prefetch_to_l2
+from dsv4_cute.kernels.common.ptx.routing import count_in_shared
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, widen
 
@@ -21,12 +22,6 @@ LANES = 32
 ALL_LANES = 0xFFFFFFFF
 VECTOR = 8  # the 16-bit values in one 16-byte access
 FP8_GROUP = 128
-DROPPED = -1  # the expert, and the place, of a slot that no local expert serves
-
-
-def _within(index: Int32, count: Int32) -> Boolean:
-    """Not one unsigned comparison: the DSL compares as signed whatever comes from a tensor's shape, even as Uint32."""
-    return (index >= 0) & (index < count)
 
 
 class Route:
@@ -47,11 +42,7 @@ class Route:
         tokens, slots, hidden = size(), size(), size(VECTOR)
         return (
             strided_rows(self.dtype, tokens, hidden),  # x
-            tensor(Int32, size(), align=4),  # the ids, as 32-bit words
-            Int32(0),  # words in an id: 1 or 2
-            tensor(Int32, size(), align=4),  # the expert map, likewise
-            Int32(0),  # words in an entry of the map, or 0 for no map
-            Int32(0),  # top_k
+            *expert_ids_arguments(),
             tensor(Int32, slots, align=4),  # out: each slot's place among the sorted rows
             tensor(Int32, size(), align=4),  # out: each expert's end row
             strided_rows(Uint8, slots, hidden, align=8) if self.fp8 else strided_rows(BFloat16, slots, hidden),
@@ -78,7 +69,8 @@ class Route:
         stream: Any,
     ) -> None:
         grid = (cute.ceil_div(x.shape[0], run), shares, 1)
-        self.kernel(x, ids, id_words, expert_map, map_words, top_k, places, ends, rows, row_scales, run).launch(
+        routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
+        self.kernel(x, routing, places, ends, rows, row_scales, run).launch(
             grid=grid, block=(self.threads, 1, 1), stream=stream, use_pdl=True
         )
 
@@ -86,23 +78,18 @@ class Route:
     def kernel(
         self,
         x: cute.Tensor,
-        ids: cute.Tensor,
-        id_words: Int32,
-        expert_map: cute.Tensor,
-        map_words: Int32,
-        top_k: Int32,
+        routing: ExpertIds,
         places: cute.Tensor,
         ends: cute.Tensor,
         rows: cute.Tensor,
         row_scales: cute.Tensor | None,
         run: Int32,
     ) -> None:
-        thread = cute.arch.thread_idx()[0]
+        thread, top_k = cute.arch.thread_idx()[0], routing.top_k
         run_index, share, _ = cute.arch.block_idx()
         first_token = run_index * run
         tokens = cutlass.min(run, x.shape[0] - first_token)
         first_slot, own_slots = first_token * top_k, tokens * top_k
-        routing = (ids, id_words, expert_map, map_words, places.shape[0], ends.shape[0])
 
         shared = cutlass.memory.SmemAllocator()
         counts = shared.allocate_tensor(Int32, cute.make_layout((self.capacity, 2)), 16)  # before this run; from it on
@@ -110,9 +97,7 @@ class Route:
         own_places = shared.allocate_tensor(Int32, cute.make_layout(self.threads), 16)
         for start in cutlass.range_constexpr(0, 2 * self.capacity, self.threads):
             counts[start + thread] = 0
-        # Each layer has its own map, so it is seldom in the cache. A prefetch reads no value, and so needs no wait.
-        if thread * 8 < expert_map.shape[0]:
-            prefetch_to_l2(expert_map.iterator + thread * 8)
+        prefetch_map(routing)
         pieces = cute.ceil_div(x.shape[1], self.vectors * LANES * VECTOR)  # in a row
         item = share * self.warps + cute.arch.warp_idx()  # token x pieces + piece
         token = item // pieces
@@ -125,7 +110,7 @@ class Route:
         values = cute.make_rmem_tensor((VECTOR, self.vectors), self.dtype)
         self.load_piece(x[first_token + cutlass.min(token, tokens - 1), None], piece, values)
 
-        expert = self.count(routing, first_slot, counts)
+        expert = self.count(routing, places.shape[0], ends.shape[0], first_slot, counts)
         if thread >= own_slots:
             expert = Int32(DROPPED)
         cute.arch.sync_threads()
@@ -153,32 +138,22 @@ class Route:
             piece = item - token * pieces
 
     @cute.jit
-    def count(self, routing: tuple[Any, ...], first_slot: Int32, counts: cute.Tensor) -> Int32:
+    def count(self, routing: ExpertIds, slots: Int32, experts: Int32, first_slot: Int32, counts: cute.Tensor) -> Int32:
         """Count each expert's slots. Returns the expert of slot `first_slot + thread`.
 
         The walk starts at this block's slots and wraps round, so its first step also finds the thread's own expert.
         """
-        ids, id_words, expert_map, map_words, slots, experts = routing
         own = Int32(DROPPED)
         in_flight = 2 * self.vectors
         for start in cutlass.range(0, slots, in_flight * self.threads, unroll=1):
             steps = [start + i * self.threads + cute.arch.thread_idx()[0] for i in range(in_flight)]
             wrapped = [Int32(step >= slots - first_slot) for step in steps]
-            found = [
-                load_index(ids.iterator, first_slot + step - wrap * slots, id_words, step < slots)
-                for step, wrap in zip(steps, wrapped)  # noqa: B905 (the DSL's zip takes no `strict`)
-            ]
-            local = cute.make_rmem_tensor(in_flight, Int32)
+            indices = [first_slot + steps[i] - wrapped[i] * slots for i in range(in_flight)]
+            local = local_experts(routing, indices, [step < slots for step in steps], experts)
             for i in cutlass.range_constexpr(in_flight):
-                local[i] = found[i]
-            if map_words != 0:
-                known = expert_map.shape[0] >> (map_words - 1)
-                for i in cutlass.range_constexpr(in_flight):
-                    local[i] = load_index(expert_map.iterator, found[i], map_words, _within(found[i], known))
-            for i in cutlass.range_constexpr(in_flight):
-                if _within(local[i], experts):
+                if local[i] != DROPPED:
                     count_in_shared(counts.iterator + (local[i] + (1 - wrapped[i]) * self.capacity))
-            if (start == 0) & _within(local[0], experts):
+            if start == 0:
                 own = local[0]
         return own
 

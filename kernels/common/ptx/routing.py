@@ -33,7 +33,3 @@ def load_index(words: cute.Pointer, position: Int32, width: Int32, wanted: Boole
 def count_in_shared(counter: cute.Pointer) -> None:
     """Add one. With this constant, the hardware serves all the lanes that name one counter in a single step."""
     effect("red.shared.add.u32 [$0], 1;", Int32(counter.toint()))
-
-
-def prefetch_to_l2(pointer: cute.Pointer) -> None:
-    effect("prefetch.global.L2 [$0];", Int64(pointer.toint()))

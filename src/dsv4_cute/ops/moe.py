@@ -15,6 +15,7 @@ from dsv4_cute.ops.dispatch import dense, opaque
 from dsv4_cute.ops.fp4_first_use import fp4_gemm_kernels, require_fp4
 from dsv4_cute.ops.fp4_launch import fp4_scratch_bytes, launch_fp4_gemm
 from dsv4_cute.ops.gemm_launch import gemm_kernels, launch_gemm
+from dsv4_cute.ops.moe_direct import MOST_CHOICES, MOST_TOKENS, direct_kernels, is_direct, launch_direct
 from dsv4_cute.ops.quantize import quantize_nvfp4_kernels
 from dsv4_cute.ops.routing import MAX_TOP_K, ROW_TYPES, WEIGHT_TYPES, launch_route, launch_sum, routing_kernels
 from dsv4_cute.reference import moe as reference
@@ -94,7 +95,7 @@ def moe_kernels(arch: str, format: str, compute: str, max_tokens: int) -> set[Ke
         return fp4_gemm_kernels(arch) | quantize_nvfp4_kernels(arch) | routing_kernels(False, max_tokens)
     fp8 = compute == "fp8"
     gemms = gemm_kernels(arch, format, compute) | gemm_kernels(arch, format, compute, quantize_out=fp8)
-    return gemms | routing_kernels(fp8, max_tokens)
+    return gemms | routing_kernels(fp8, max_tokens) | direct_kernels(format, compute)
 
 
 def _check_experts(experts: object) -> None:
@@ -129,6 +130,11 @@ def _moe(
         if experts.compute == "fp4":
             require_fp4(x.device)
         topk_weights = dense(topk_weights, topk_weights.itemsize)  # any copy must come before the GEMMs
+        if is_direct(experts, *topk_ids.shape):
+            size = 2 * topk_ids.numel() * experts.intermediate_size
+            activations = _memory(size, workspace, x.device).view(torch.bfloat16).view(topk_ids.numel(), -1)
+            launch_direct(x, experts, topk_ids, topk_weights, expert_map, activations, out)
+            return
         buffers = carve_workspace(experts, topk_ids.numel(), workspace)
         launch_route(x, topk_ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
         launch_experts(experts, buffers, expected_rows(experts, topk_ids, expert_map))
@@ -171,12 +177,8 @@ def expected_rows(experts: Experts, topk_ids: torch.Tensor, expert_map: torch.Te
 
 
 def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None = None) -> Buffers:
-    """Nothing is kept between calls: inside a graph capture the allocator gives memory that the graph then owns."""
     *starts, total = itertools.accumulate(_buffer_bytes(experts, slots), initial=0)
-    if workspace is None or not workspace.is_contiguous():
-        memory = torch.empty(total, dtype=torch.uint8, device=experts.device)
-    else:
-        memory = workspace.narrow(0, -workspace.data_ptr() % _ALIGN, total)
+    memory = _memory(total, workspace, experts.device)
     places, ends, rows, row_scales, activations, activation_scales, _ = (
         start + int(memory.storage_offset()) for start in starts
     )
@@ -202,6 +204,13 @@ def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None
     )
 
 
+def _memory(size: int, workspace: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    """Nothing is kept between calls: inside a graph capture the allocator gives memory that the graph then owns."""
+    if workspace is None or not workspace.is_contiguous():
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    return workspace.narrow(0, -workspace.data_ptr() % _ALIGN, size)
+
+
 def _buffer_bytes(experts: Experts, slots: int) -> list[int]:
     """The sizes of the `Buffers`, but for `results`."""
     local, hidden, intermediate = experts.down._sizes
@@ -217,4 +226,6 @@ def _buffer_bytes(experts: Experts, slots: int) -> list[int]:
 
 
 def _workspace_bytes(experts: Experts, slots: int) -> int:
-    return sum(_buffer_bytes(experts, slots)) + _ALIGN  # the caller's may start at any address
+    direct = 2 * experts.intermediate_size * torch.sym_min(slots, MOST_TOKENS * MOST_CHOICES)
+    size: int = torch.sym_max(sum(_buffer_bytes(experts, slots)), direct)
+    return size + _ALIGN  # the caller's may start at any address

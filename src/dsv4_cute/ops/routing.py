@@ -54,11 +54,9 @@ def launch_route(
         sms = jit.gpu_of(x.device).sms
         waves = _ceil_div(tokens, plan.route_threads // top_k * sms)
         run, shares = _ceil_div(tokens, waves * sms), 1
-    ids = _words(topk_ids)
-    mapping = (ids[0], 0) if expert_map is None else _words(expert_map)
     spec = _route_spec(plan, x.dtype, row_scales is not None)
-    x = x if _has_aligned_rows(x) else dense(x)
-    jit.launch(spec, x.device, x, *ids, *mapping, top_k, places, ends, rows, row_scales, run, shares)
+    x = x if has_aligned_rows(x) else dense(x)
+    jit.launch(spec, x.device, x, *expert_ids(topk_ids, expert_map), places, ends, rows, row_scales, run, shares)
 
 
 def launch_sum(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch.Tensor, out: torch.Tensor) -> None:
@@ -67,7 +65,7 @@ def launch_sum(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch.Ten
     `places` and the contiguous `topk_weights` are read early: they must be older than the previous launch, and that
     one must wait for its own predecessor before it lets this one start, as the GEMMs do.
     """
-    result = out if _has_aligned_rows(out) else out.new_empty(out.shape)
+    result = out if has_aligned_rows(out) else out.new_empty(out.shape)
     spec = _sum_spec(_plan_for(out.shape[0]), out.dtype, topk_weights.dtype)
     jit.launch(spec, out.device, rows, places, topk_weights, result)
     if result is not out:
@@ -91,12 +89,18 @@ def _sum_spec(plan: _Plan, dtype: torch.dtype, weight_dtype: torch.dtype) -> Ker
     return kernel_spec("portable.moe_sum.WeightedSum", **types, vectors=plan.sum_vectors, in_flight=plan.sum_in_flight)
 
 
+def expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> tuple[torch.Tensor | int, ...]:
+    """The fields of a kernel's `ExpertIds`."""
+    ids = _words(topk_ids)
+    return *ids, *((ids[0], 0) if expert_map is None else _words(expert_map)), topk_ids.shape[1]
+
+
 def _words(indices: torch.Tensor) -> tuple[torch.Tensor, int]:
     """int32 or int64 values as flat 32-bit words, and how many make one value."""
     return dense(indices, 4).view(-1).view(torch.int32), indices.itemsize // 4
 
 
-def _has_aligned_rows(matrix: torch.Tensor) -> bool:
+def has_aligned_rows(matrix: torch.Tensor) -> bool:
     between_rows, between_columns = matrix.stride()
     return between_columns == 1 and between_rows >= matrix.shape[1] and (2 * between_rows | matrix.data_ptr()) % 16 == 0
 

@@ -1,0 +1,259 @@
+"""What the two kernels of an expert layer for at most 8 tokens share.
+
+Eight tokens are the N side of one mma.sync, so nothing needs sorting or gathering: each chosen expert is multiplied
+with all the tokens, and a token that did not choose it is a column of zeros. Warps read packed weights straight into
+registers, with L2 prefetches for a pipeline. A *strip* is `tiles` warps' worth of a slab (gemm/layout.py): 8 gate rows
+and their 8 up rows for each tile. A block's warps share out a strip's steps, and add their sums in a fixed order.
+
+Lane 4 t + j holds choices j and j + 4 of token t, and gets the sums of tokens 2 j and 2 j + 1.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Float32, Int32, Int64, Uint8, Uint32, select_
+
+from dsv4_cute.kernels.common.arguments import size, tensor
+from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, local_experts
+from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
+from dsv4_cute.kernels.common.gemm.layout import CODE_BYTES, GAIN, STEP, STEP_BYTES
+from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
+from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_e4m3
+from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
+from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, prefetch_bulk, store_shared
+from dsv4_cute.kernels.common.ptx.streaming import copy_or_clear, e4m3_to_fp16, stream_words, wait_for_copies
+from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, keep_loads_together, widen
+
+LANES = 32
+TOKENS = 8
+TILE_COLUMNS = 8
+MOST_SLOTS = 2 * LANES
+_TILES_IN_A_SLAB = 4
+# A warp's *panel* holds one step of each token. 16 more bytes keep ldmatrix free of conflicts, and hold an FP8 scale.
+_SCALE_AT = 2 * STEP
+_PANEL_ROW = _SCALE_AT + 16
+
+
+class Weights(NamedTuple):
+    data: cute.Tensor  # (E, slabs, steps, bytes)
+    factors: cute.Tensor  # (E, slabs x 32 x [gate factor, gate bias, up factor, up bias])
+
+
+class Choices(NamedTuple):
+    """A warp's view of the routing."""
+
+    experts: list[Int32]  # of this lane's two slots
+    chosen: cute.Tensor  # in shared memory: the experts that any slot names, rising
+    count: Int32  # of those
+
+
+class Shared(NamedTuple):
+    sums: cute.Tensor  # (4, lanes, tiles, warps)
+    # Of this warp:
+    bitmap: cute.Tensor  # a bit for each expert
+    chosen: cute.Tensor
+    panel: Int32  # an address
+    factors: Int32  # the address of those of the strip's columns
+
+
+class DirectGemm:
+    def __init__(self, layout: str, dtype: str, warps: int, tiles: int, resident: int) -> None:
+        """`dtype` is that of the layer's input and output. `resident` blocks fit on an SM."""
+        self.fp8 = layout == "mxfp4_fp8"
+        self.unit_bytes = STEP_BYTES[layout]
+        self.gain = GAIN[layout]
+        self.dtype = FLOAT_TYPES[dtype]
+        self.warps = warps
+        self.tiles = tiles
+        self.resident = resident
+        self.columns = tiles * TILE_COLUMNS  # of a strip, in each half of N
+        self.strips_in_a_slab = _TILES_IN_A_SLAB // tiles
+
+    def weights_arguments(self) -> tuple[Any, ...]:
+        experts = size()
+        return tensor(Uint8, experts, size(), size(), self.unit_bytes), tensor(Float32, experts, size())
+
+    def launch_options(self, blocks: Int32, stream: Any) -> dict[str, Any]:
+        shape = {"grid": (blocks, 1, 1), "block": (self.warps * LANES, 1, 1)}
+        # Both kernels ask for the same split of L1, so that an SM can hold them together.
+        return shape | {"min_blocks_per_mp": self.resident, "preferred_smem_carveout": 57, "stream": stream}
+
+    def allocate(self, allocator: Any) -> Shared:
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        sums = allocator.allocate_tensor(Float32, cute.make_layout((4, LANES, self.tiles, self.warps)), 16)
+        panels = allocator.allocate_tensor(Uint8, cute.make_layout((TOKENS * _PANEL_ROW, self.warps)), 16)
+        factors = allocator.allocate_tensor(Uint8, cute.make_layout((self.columns * 16, self.warps)), 16)
+        bitmap = allocator.allocate_tensor(Int32, cute.make_layout((LANES, self.warps)))[None, warp]
+        chosen = allocator.allocate_tensor(Int32, cute.make_layout((MOST_SLOTS, self.warps)))[None, warp]
+        bitmap[cute.arch.lane_idx()] = 0
+        cute.arch.sync_warp()
+        return Shared(sums, bitmap, chosen, *(Int32(part[None, warp].iterator.toint()) for part in (panels, factors)))
+
+    def own_slots(self, top_k: Int32, tokens: Int32) -> tuple[list[Int32], list[Any]]:
+        """This lane's two slots, and whether they exist."""
+        token, first = cute.arch.lane_idx() >> 2, cute.arch.lane_idx() & 3
+        choices = first, first + 4
+        return [token * top_k + j for j in choices], [(token < tokens) & (j < top_k) for j in choices]
+
+    @cute.jit
+    def survey(self, routing: ExpertIds, tokens: Int32, experts: Int32, shared: Shared) -> Choices:
+        """List the chosen experts. Each warp does so for itself, which takes less time than a barrier would."""
+        lane, bitmap, chosen = cute.arch.lane_idx(), shared.bitmap, shared.chosen
+        own = local_experts(routing, *self.own_slots(routing.top_k, tokens), experts)
+        for expert in own:
+            if expert != DROPPED:
+                cute.arch.atomic_or(bitmap.iterator + (expert >> 5), Int32(1) << (expert & 31), scope="cta")
+        cute.arch.sync_warp()
+        word = bitmap[lane]
+        through = Int32(cute.arch.popc(word))
+        for step in cutlass.range_constexpr(5):
+            below = cute.arch.shuffle_sync_up(through, 1 << step, mask_and_clamp=0)
+            if lane >= 1 << step:
+                through += below
+        for expert in own:
+            from_here = cute.arch.shuffle_sync(word, expert >> 5) & (Int32(-1) << (expert & 31))
+            rank = cute.arch.shuffle_sync(through, expert >> 5) - Int32(cute.arch.popc(from_here))
+            if expert != DROPPED:
+                chosen[rank] = expert
+        cute.arch.sync_warp()
+        return Choices(own, chosen, cute.arch.shuffle_sync(through, LANES - 1))
+
+    def slot_of(self, choices: Choices, expert: Int32, top_k: Int32) -> Int32:
+        """The first slot in which this lane's token chose `expert`, or DROPPED."""
+        lane = cute.arch.lane_idx()
+        low, high = (Int32(cute.arch.vote_ballot_sync(own == expert)) >> (lane & 28) & 15 for own in choices.experts)
+        matches = low | high << 4
+        first = Int32(cute.arch.bfind(Uint32(matches & -matches)))
+        return Int32(select_(matches != 0, (lane >> 2) * top_k + first, Int32(DROPPED)))
+
+    def for_sums(self, value: Any) -> list[Any]:
+        """From a value of each lane's token, those of the two tokens whose sums this lane holds."""
+        return [cute.arch.shuffle_sync(value, (cute.arch.lane_idx() & 3) * 8 + 4 * i) for i in range(2)]
+
+    def _unit(self, weights: Weights, expert: Int32, strip: Int32, step: Int32) -> tuple[cute.Pointer, Int32]:
+        """The step of the slab that holds a strip, and which of the slab's strips it is."""
+        _, slabs, steps, _ = weights.data.shape
+        slab = strip >> (self.strips_in_a_slab.bit_length() - 1)
+        offset = Int64((expert * slabs + slab) * steps + step) * self.unit_bytes
+        return weights.data.iterator + offset, strip & (self.strips_in_a_slab - 1)
+
+    @cute.jit
+    def prefetch(self, weights: Weights, expert: Int32, strip: Int32, step: Int32) -> None:
+        """A strip's bytes are scattered over the slab's, so it takes a plain share. Its neighbours fetch the rest."""
+        unit, part = self._unit(weights, expert, strip, step)
+        share = self.unit_bytes // self.strips_in_a_slab
+        prefetch_bulk(unit.toint() + part * share, share)
+        if step == 0:
+            prefetch_bulk(self._factors(weights, expert, strip).toint(), self.columns * 16)
+
+    def _factors(self, weights: Weights, expert: Int32, strip: Int32) -> cute.Pointer:
+        return weights.factors.iterator + (expert * weights.factors.shape[1] + strip * (4 * self.columns))
+
+    @cute.jit
+    def fetch_factors(self, weights: Weights, expert: Int32, strip: Int32, shared: Shared) -> None:
+        """They wait in shared memory, for want of registers, and arrive during the next `multiply`."""
+        lane = cute.arch.lane_idx()
+        if lane < self.columns:
+            copy_or_clear(shared.factors + lane * 16, self._factors(weights, expert, strip) + lane * 4, True)
+
+    def factors_of(self, shared: Shared, tile: Any) -> list[Float32]:
+        """The gate's factor and bias, and up's, for this lane's sums."""
+        at = shared.factors + (tile * TILE_COLUMNS + (cute.arch.lane_idx() >> 2)) * 16
+        gate_factor, gate_bias, up_factor, up_bias = load_shared(at, 4, Float32)
+        return [gate_factor * self.gain, gate_bias, up_factor * self.gain, up_bias]
+
+    def column_of(self, strip: Int32, tile: Any) -> Int32:
+        """The column, within each half of N, of this lane's sums."""
+        return (strip * self.tiles + tile) * TILE_COLUMNS + (cute.arch.lane_idx() >> 2)
+
+    def multiply(
+        self, weights: Weights, expert: Int32, strip: Int32, step: Int32, rows: cute.Tensor, row: Int32, panel: Int32
+    ) -> list[list[Float32]]:
+        """One step of a strip times `rows[row]` of each token: for each tile, two tokens' gate and then up sums."""
+        lane, level_words = cute.arch.lane_idx(), (self.unit_bytes - CODE_BYTES) // 128
+        unit, part = self._unit(weights, expert, strip, step)
+        thread = Uint32(part * (self.tiles * LANES) + lane)  # of the slab's 128, in the first tile
+        codes_at, levels_at = unit + thread * 16, unit + (thread >> 2) * (4 * level_words)
+        units = []
+        for tile in range(self.tiles):
+            first, second = (stream_words(codes_at + (tile * LANES * 16 + at), 4) for at in (0, CODE_BYTES // 2))
+            units.append(
+                (first + second, stream_words(levels_at + (CODE_BYTES + tile * 32 * level_words), level_words))
+            )
+        self._fill_panel(panel, rows, row, step)
+        if self.fp8:
+            self._quantize_panel(panel, rows.element_type, row)
+
+        sums = [[Float32(0)] * 4 for _ in units]
+        for block in range(STEP // 32):
+            b = load_matrices(panel + (lane & 7) * _PANEL_ROW + (lane >> 3) * 16 + block * 64)
+            if not self.fp8 and rows.element_type is not BFloat16:
+                b = [pack_pair(*unpack_pair(word, rows.element_type), BFloat16) for word in b]
+            sums = [self._multiply_block(sums[tile], *units[tile], block, b) for tile in range(self.tiles)]
+        if self.fp8:
+            at = panel + (lane & 3) * (2 * _PANEL_ROW) + _SCALE_AT
+            scales = [load_shared(at + i * _PANEL_ROW, 1, Float32)[0] for i in range(2)]
+            sums = [[value * scales[i % 2] for i, value in enumerate(four)] for four in sums]
+        cute.arch.sync_warp()  # frees the panel
+        return sums
+
+    def _multiply_block(
+        self, sums: list[Float32], codes: list[Int32], levels: list[Int32], block: int, b: list[Int32]
+    ) -> list[Float32]:
+        """Add 32 columns. FP8 goes through fp16, as Hopper's mma.sync would anyway, so that B is converted once."""
+        if self.fp8:
+            gate, up = (decode_to_e4m3(codes[2 * block + i], levels[block // 2], block % 2 * 2 + i) for i in range(2))
+        for half in range(2):
+            if self.fp8:
+                gates, ups = e4m3_to_fp16(gate[half]), e4m3_to_fp16(up[half])
+                sums = mma_sync_fp16(sums, [gates[0], ups[0], gates[1], ups[1]], b[2 * half : 2 * half + 2])
+            else:
+                level = (2 * block + half) * len(levels) // 4
+                scales = bf16_scale_pair(levels[level // 2], odd=level % 2 == 1)
+                sums = mma_sync(sums, decode_to_bf16(codes[2 * block + half], scales), b[2 * half : 2 * half + 2])
+        return sums
+
+    def _fill_panel(self, panel: Int32, rows: cute.Tensor, row: Int32, step: Int32) -> None:
+        """A token's four lanes copy its step. Past K, and for a token without a row, come zeros."""
+        lane = cute.arch.lane_idx()
+        column = step * STEP + (lane & 3) * 8
+        remaining = Int32(select_(row != DROPPED, rows.shape[1] - column, Int32(0)))
+        source, to = rows[row, None].iterator + column, panel + (lane >> 2) * _PANEL_ROW + (lane & 3) * 16
+        for first in range(0, STEP, 32):
+            copy_or_clear(to + 2 * first, source + first, first < remaining)
+        keep_loads_together()
+        wait_for_copies()
+        cute.arch.sync_warp()
+
+    @cute.jit
+    def _quantize_panel(self, panel: Int32, dtype: cutlass.Constexpr, row: Int32) -> None:
+        """Round the rows to FP8 in place, held as fp16 and in the order of the FP8 layout's columns.
+
+        An expert seldom has more than one of the tokens, so the whole warp takes one token at a time.
+        """
+        lane = cute.arch.lane_idx()
+        waiting = Uint32(cute.arch.vote_ballot_sync(row != DROPPED)) & 0x11111111
+        while waiting != 0:
+            leader = cute.arch.bfind(waiting)
+            waiting ^= Uint32(1) << leader
+            at = panel + Int32(leader) * (_PANEL_ROW // 4)
+            words = load_shared(at + lane * 8, 2)
+            codes, scale = quantize_to_fp8(widen(words, dtype), lanes_max(abs_max_of_words(words, dtype)))
+            low, high = e4m3_to_fp16(codes[0])
+            cute.arch.sync_warp()
+            store_shared(at + (lane >> 2) * 32 + (lane & 3) * 4, [low])
+            store_shared(at + (lane >> 2) * 32 + (lane & 3) * 4 + 16, [high])
+            if lane == 0:
+                store_shared(at + _SCALE_AT, [scale])
+        cute.arch.sync_warp()
+
+    def share_sums(self, sums: cute.Tensor, shared: Shared) -> None:
+        cute.autovec_copy(sums, shared.sums[None, cute.arch.lane_idx(), None, cute.arch.warp_idx()])
+        cute.arch.sync_threads()
+
+    def total(self, shared: Shared, tile: Int32) -> Any:
+        """This lane's four sums of a tile, over all the warps."""
+        parts = [shared.sums[None, cute.arch.lane_idx(), tile, warp].load() for warp in range(self.warps)]
+        return sum(parts[1:], parts[0])

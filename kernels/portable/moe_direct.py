@@ -1,0 +1,258 @@
+"""An expert layer for at most 8 tokens in two launches, on the pieces in common/direct_gemm.py.
+
+Between them lie the activations in bf16, a row for each slot. Of a token's slots with one expert, the first has it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Float16, Float32, Int32, Uint8, select_
+
+from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
+from dsv4_cute.kernels.common.direct_gemm import MOST_SLOTS, TOKENS, Choices, DirectGemm, Weights
+from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, prefetch_map
+from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan
+from dsv4_cute.kernels.common.ptx.gemm_math import logistic_base2, min_keeping_nan
+from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
+from dsv4_cute.kernels.common.ptx.streaming import wait_for_copies
+from dsv4_cute.kernels.common.ptx.words import split_index
+
+WEIGHT_TYPES = (Float32, BFloat16, Float16)
+
+
+class Activation(NamedTuple):
+    limit: Float32
+    gate_limit: Float32
+    alpha: Float32
+    up_offset: Float32
+
+    def apply(self, gate: Float32, up: Float32) -> Float32:
+        gate = min_keeping_nan(gate, self.gate_limit)
+        up = max_keeping_nan(min_keeping_nan(up, self.limit), -self.limit) + self.up_offset
+        return gate * logistic_base2(gate * (self.alpha * -math.log2(math.e))) * up
+
+
+class GateUp(DirectGemm):
+    """Persistent blocks take the strips of the chosen experts in turn."""
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (
+            strided_rows(self.dtype, size(), size(16)),  # x
+            *self.weights_arguments(),
+            *expert_ids_arguments(),
+            tensor(BFloat16, size(), size(16)),  # out: the activations
+            *(Float32(0) for _ in Activation._fields),
+            Int32(0),  # how many of a warp's steps to prefetch
+            Int32(0),  # blocks
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Tensor,
+        data: cute.Tensor,
+        factors: cute.Tensor,
+        ids: cute.Tensor,
+        id_words: Int32,
+        expert_map: cute.Tensor,
+        map_words: Int32,
+        top_k: Int32,
+        out: cute.Tensor,
+        limit: Float32,
+        gate_limit: Float32,
+        alpha: Float32,
+        up_offset: Float32,
+        ahead: Int32,
+        blocks: Int32,
+        stream: Any,
+    ) -> None:
+        routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
+        swiglu = Activation(limit, gate_limit, alpha, up_offset)
+        kernel = self.kernel(x, Weights(data, factors), routing, out, swiglu, ahead)
+        kernel.launch(**self.launch_options(blocks, stream), use_pdl=True)
+
+    @cute.kernel
+    def kernel(
+        self, x: cute.Tensor, weights: Weights, routing: ExpertIds, out: cute.Tensor, swiglu: Activation, ahead: Int32
+    ) -> None:
+        experts, slabs, steps, _ = weights.data.shape
+        strips, warp = slabs * self.strips_in_a_slab, cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        shared = self.allocate(cutlass.memory.SmemAllocator())
+        prefetch_map(routing)
+        job = cute.arch.block_idx()[0]
+        rank, strip = split_index(job, strips)
+        # In this order, `Down` may read the routing before its own wait.
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        choices = self.survey(routing, x.shape[0], experts, shared)
+
+        lead, lap = ahead * self.warps, (steps - warp + self.warps - 1) & -self.warps
+        if rank < choices.count:
+            for step in cutlass.range(warp + self.warps, min(steps, warp + lead), self.warps, unroll=1):
+                self.prefetch(weights, choices.chosen[rank], strip, step)
+
+        while rank < choices.count:
+            expert = choices.chosen[rank]
+            job += cute.arch.grid_dim()[0]
+            next_rank, next_strip = split_index(job, strips)
+            slot = self.slot_of(choices, expert, routing.top_k)
+            token = Int32(select_(slot == DROPPED, slot, cute.arch.lane_idx() >> 2))
+            if warp < self.tiles:
+                self.fetch_factors(weights, expert, strip, shared)
+
+            sums = cute.make_rmem_tensor((4, self.tiles), Float32)
+            sums.fill(0.0)
+            for step in cutlass.range(warp, steps, self.warps, unroll=1):
+                if ahead > 0:
+                    if step + lead < steps:
+                        self.prefetch(weights, expert, strip, step + lead)
+                    elif (next_rank < choices.count) & (step + lead - lap < steps):
+                        self.prefetch(weights, choices.chosen[next_rank], next_strip, step + lead - lap)
+                products = self.multiply(weights, expert, strip, step, x, token, shared.panel)
+                for i in cutlass.range_constexpr(4 * self.tiles):
+                    sums[i] += products[i // 4][i % 4]
+
+            wait_for_copies()  # in a warp that had no step
+            cute.arch.sync_threads()  # the sums of the strip before have been read
+            self.share_sums(sums, shared)
+            if warp < self.tiles:
+                total, slots, column = self.total(shared, warp), self.for_sums(slot), self.column_of(strip, warp)
+                gate_factor, gate_bias, up_factor, up_bias = self.factors_of(shared, warp)
+                cute.arch.sync_warp()  # frees the factors
+                for i in cutlass.range_constexpr(2):
+                    gate = total[i] * gate_factor + gate_bias
+                    up = total[2 + i] * up_factor + up_bias
+                    if (slots[i] != DROPPED) & (column < out.shape[1]):
+                        out[slots[i], column] = BFloat16(swiglu.apply(gate, up))
+            rank, strip = next_rank, next_strip
+
+
+def _advance(rank: Int32, step: Int32, stride: tuple[Int32, Int32], steps: Int32) -> tuple[Int32, Int32]:
+    """Move on by `stride`, which is in experts and steps."""
+    carry = Int32(step + stride[1] >= steps)
+    return rank + stride[0] + carry, step + stride[1] - carry * steps
+
+
+class Down(DirectGemm):
+    """A block takes one strip of every chosen expert, so the weighted sum over experts never leaves it."""
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (
+            tensor(BFloat16, size(), size(16)),  # the activations
+            *self.weights_arguments(),
+            *expert_ids_arguments(),
+            tensor(Uint8, size(), align=2),  # topk_weights, as bytes
+            Int32(0),  # their place in WEIGHT_TYPES
+            strided_rows(self.dtype, size(), size(16)),  # out
+            Int32(0),  # how many of a warp's steps to prefetch
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        rows: cute.Tensor,
+        data: cute.Tensor,
+        factors: cute.Tensor,
+        ids: cute.Tensor,
+        id_words: Int32,
+        expert_map: cute.Tensor,
+        map_words: Int32,
+        top_k: Int32,
+        topk_weights: cute.Tensor,
+        weight_type: Int32,
+        out: cute.Tensor,
+        ahead: Int32,
+        stream: Any,
+    ) -> None:
+        routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
+        kernel = self.kernel(rows, Weights(data, factors), routing, topk_weights, weight_type, out, ahead)
+        kernel.launch(**self.launch_options(data.shape[1] * self.strips_in_a_slab, stream), use_pdl=True)
+
+    @cute.kernel
+    def kernel(
+        self,
+        rows: cute.Tensor,
+        weights: Weights,
+        routing: ExpertIds,
+        topk_weights: cute.Tensor,
+        weight_type: Int32,
+        out: cute.Tensor,
+        ahead: Int32,
+    ) -> None:
+        experts, _, steps, _ = weights.data.shape
+        strip, warp = cute.arch.block_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        allocator, lane = cutlass.memory.SmemAllocator(), cute.arch.lane_idx()
+        shared = self.allocate(allocator)
+        # For each token and chosen expert: the row of its activations, and the bits of its weight.
+        table = allocator.allocate_tensor(Int32, cute.make_layout((2, TOKENS, MOST_SLOTS)), 16)
+        # Only the activations and `out` need the wait: this kernel starts after `GateUp` has passed its own.
+        own_weights = self.load_slot_weights(topk_weights, weight_type, routing.top_k, out.shape[0])
+        choices = self.survey(routing, out.shape[0], experts, shared)
+        stride = split_index(Int32(self.warps), steps)
+        rank, step = split_index(warp, steps)
+        far_rank, far_step = rank, step
+        for _ in cutlass.range(ahead, unroll=1):
+            self.prefetch_step(weights, choices, strip, far_rank, far_step)
+            far_rank, far_step = _advance(far_rank, far_step, stride, steps)
+        for listed in cutlass.range(warp, choices.count, self.warps, unroll=1):
+            slot = self.slot_of(choices, choices.chosen[listed], routing.top_k)
+            weight = self.weight_of(choices, own_weights, choices.chosen[listed])
+            if lane & 3 == 0:
+                table[0, lane >> 2, listed], table[1, lane >> 2, listed] = slot, weight.bitcast(Int32)
+        cute.arch.sync_threads()
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+
+        sums = cute.make_rmem_tensor((4, self.tiles), Float32)
+        sums.fill(0.0)
+        while rank < choices.count:
+            if ahead > 0:
+                self.prefetch_step(weights, choices, strip, far_rank, far_step)
+                far_rank, far_step = _advance(far_rank, far_step, stride, steps)
+            expert = choices.chosen[rank]
+            self.fetch_factors(weights, expert, strip, shared)
+            products = self.multiply(weights, expert, strip, step, rows, table[0, lane >> 2, rank], shared.panel)
+            factors = [self.factors_of(shared, tile) for tile in range(self.tiles)]
+            cute.arch.sync_warp()  # frees them
+            entries = load_shared(Int32(table.iterator.toint()) + rank * (TOKENS * 8) + (lane & 3) * 16, 4)
+            for i in cutlass.range_constexpr(4 * self.tiles):
+                factor, bias = factors[i // 4][i & 2], factors[i // 4][(i & 2) + 1]
+                value = products[i // 4][i % 4] * factor + select_(step == 0, bias, Float32(0))
+                if entries[i % 2 * 2] != DROPPED:
+                    sums[i] += entries[i % 2 * 2 + 1].bitcast(Float32) * value
+            rank, step = _advance(rank, step, stride, steps)
+
+        self.share_sums(sums, shared)
+        if warp < self.tiles:
+            total, column, half = self.total(shared, warp), self.column_of(strip, warp), out.shape[1] >> 1
+            for i in cutlass.range_constexpr(4):
+                token = (cute.arch.lane_idx() & 3) * 2 + i % 2
+                if (token < out.shape[0]) & (column < half):
+                    out[token, i // 2 * half + column] = self.dtype(total[i])
+
+    @cute.jit
+    def prefetch_step(self, weights: Weights, choices: Choices, strip: Int32, rank: Int32, step: Int32) -> None:
+        if rank < choices.count:
+            self.prefetch(weights, choices.chosen[rank], strip, step)
+
+    @cute.jit
+    def load_slot_weights(self, weights: cute.Tensor, weight_type: Int32, top_k: Int32, tokens: Int32) -> cute.Tensor:
+        slots, exist = self.own_slots(top_k, tokens)
+        own = cute.make_rmem_tensor(2, Float32)
+        own.fill(0.0)
+        for kind in cutlass.range_constexpr(len(WEIGHT_TYPES)):
+            typed = cute.make_ptr(WEIGHT_TYPES[kind], weights.iterator.toint(), cutlass.AddressSpace.gmem)
+            for i in cutlass.range_constexpr(2):
+                if (weight_type == kind) & exist[i]:
+                    own[i] = Float32(cute.make_tensor(typed, tokens * top_k)[slots[i]])
+        return own
+
+    def weight_of(self, choices: Choices, own_weights: cute.Tensor, expert: Int32) -> Float32:
+        """The sum of the weights with which this lane's token chose `expert`. Any others may be NaN."""
+        first, second = (Float32(select_(choices.experts[i] == expert, own_weights[i], Float32(0))) for i in range(2))
+        total = first + second
+        for distance in 1, 2:
+            total += cute.arch.shuffle_sync_bfly(total, distance)
+        return total

@@ -1,0 +1,68 @@
+"""Planning and launching the expert layer's two kernels for a few tokens, which need no sort."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from dsv4_cute import jit
+from dsv4_cute.formats.experts import Experts
+from dsv4_cute.formats.packed import LAYOUTS
+from dsv4_cute.formats.swiglu import limits_of
+from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.ops.dispatch import dense
+from dsv4_cute.ops.routing import ROW_TYPES, WEIGHT_TYPES, expert_ids, has_aligned_rows
+from dsv4_cute.ops.rows import TYPE_NAMES
+
+MOST_TOKENS = 8  # the N side of one mma.sync
+MOST_CHOICES = 8  # two for each of a token's four lanes
+
+
+class _Plan(NamedTuple):
+    warps: int
+    tiles: int
+    resident: int
+
+
+_GATE_UP, _DOWN = _Plan(8, 2, 4), _Plan(16, 2, 2)
+_BLOCKS, _AHEAD, _DOWN_AHEAD = 2, 1, 1
+
+
+def is_direct(experts: Experts, tokens: int, top_k: int) -> bool:
+    return tokens <= MOST_TOKENS and top_k <= MOST_CHOICES and experts.compute != "fp4"
+
+
+def launch_direct(
+    x: torch.Tensor,
+    experts: Experts,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    activations: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """`topk_weights` is contiguous, and `activations` is bf16 scratch space of (slots, I)."""
+    gate_up, down, swiglu, device = experts.gate_up, experts.down, experts.swiglu, x.device
+    # The second kernel reads the routing before it waits, so every copy comes before the first.
+    x, ids = x if has_aligned_rows(x) else dense(x), expert_ids(topk_ids, expert_map)
+    result = out if has_aligned_rows(out) else out.new_empty(out.shape)
+    numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
+    weights = topk_weights.view(-1).view(torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
+    blocks = _BLOCKS * jit.gpu_of(device).sms
+    first, second = _spec("GateUp", gate_up._layout, x.dtype, _GATE_UP), _spec("Down", down._layout, x.dtype, _DOWN)
+    jit.launch(first, device, x, gate_up._data, gate_up._factors, *ids, activations, *numbers, _AHEAD, blocks)
+    jit.launch(second, device, activations, down._data, down._factors, *ids, *weights, result, _DOWN_AHEAD)
+    if result is not out:
+        out.copy_(result)
+
+
+def direct_kernels(format: str, compute: str) -> set[KernelSpec]:
+    if compute == "fp4":
+        return set()
+    plans = ("GateUp", _GATE_UP), ("Down", _DOWN)
+    return {_spec(name, LAYOUTS[format, compute], dtype, plan) for name, plan in plans for dtype in ROW_TYPES}
+
+
+@functools.cache
+def _spec(name: str, layout: str, dtype: torch.dtype, plan: _Plan) -> KernelSpec:
+    return kernel_spec(f"portable.moe_direct.{name}", layout=layout, dtype=TYPE_NAMES[dtype], **plan._asdict())
