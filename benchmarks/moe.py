@@ -62,7 +62,7 @@ class Layer(NamedTuple):
 
     def routings(self, tokens: int) -> torch.Tensor:
         """Ids (draws, tokens, TOP_K). Few tokens get many draws, to reach more weights than L2 holds."""
-        draws = max(1, min(64, 128 // tokens), 2 * (tokens <= 512))
+        draws = 1 if harness.is_dry_run() else max(1, min(64, 128 // tokens), 2 * (tokens <= 512))
         scores = torch.rand(draws, tokens, self.all_experts, generator=torch.Generator().manual_seed(0))
         return scores.topk(TOP_K).indices.int().to(harness.device())
 

@@ -11,7 +11,7 @@ from dsv4_cute.formats.packed import LAYOUTS
 from dsv4_cute.formats.swiglu import limits_of
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.ops.dispatch import dense
-from dsv4_cute.ops.routing import ROW_TYPES, WEIGHT_TYPES, expert_ids, has_aligned_rows
+from dsv4_cute.ops.routing import ROW_TYPES, WEIGHT_TYPES, expert_ids, flat_view, has_aligned_rows
 from dsv4_cute.ops.rows import TYPE_NAMES
 
 MOST_TOKENS = 8  # the N side of one mma.sync
@@ -47,7 +47,7 @@ def launch_direct(
     x, ids = x if has_aligned_rows(x) else dense(x), expert_ids(topk_ids, expert_map)
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
     numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
-    weights = topk_weights.view(-1).view(torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
+    weights = flat_view(topk_weights, torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
     blocks = _BLOCKS * jit.gpu_of(device).sms
     first, second = _spec("GateUp", gate_up._layout, x.dtype, _GATE_UP), _spec("Down", down._layout, x.dtype, _DOWN)
     jit.launch(first, device, x, gate_up._data, gate_up._factors, *ids, activations, *numbers, _AHEAD, blocks)

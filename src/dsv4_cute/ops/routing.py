@@ -95,9 +95,14 @@ def expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> tuple
     return *ids, *((ids[0], 0) if expert_map is None else _words(expert_map)), topk_ids.shape[1]
 
 
+def flat_view(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous tensor's bytes. Not `view(-1)`: a single element keeps its stride, and could not be retyped."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(dtype)
+
+
 def _words(indices: torch.Tensor) -> tuple[torch.Tensor, int]:
     """int32 or int64 values as flat 32-bit words, and how many make one value."""
-    return dense(indices, 4).view(-1).view(torch.int32), indices.itemsize // 4
+    return flat_view(dense(indices, 4), torch.int32), indices.itemsize // 4
 
 
 def has_aligned_rows(matrix: torch.Tensor) -> bool:
