@@ -77,6 +77,8 @@ def main() -> None:
     # A server's graph is captured for the longest context, and then runs on shorter and ragged ones.
     wide = indexer_like(256, 262_144)
     ragged = torch.logspace(11, 18, 64, base=2, device=wide.device).int()[torch.randperm(64)]
+    measure(table, "16 x 1024 of 262144", wide[:16], lengths(16, 1024), sglang)
+    measure(table, "16 x 2048 of 262144", wide[:16], lengths(16, 2048), sglang)
     measure(table, "1 x 8192 of 262144", wide[:1], lengths(1, 8192), sglang)
     measure(table, "64 x 8192 of 262144", wide[:64], lengths(64, 8192), sglang)
     measure(table, "256 x 8192 of 262144", wide, lengths(256, 8192), sglang)

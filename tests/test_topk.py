@@ -1,5 +1,6 @@
 """topk_indices against NumPy's sort, on data chosen to crowd bins, defeat the sample and overflow shared memory."""
 
+import itertools
 import random
 
 import numpy as np
@@ -9,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4_cute import topk_indices
+from dsv4_cute.jit import Gpu
+from dsv4_cute.kernels.portable import topk_geometry as geometry
 from dsv4_cute.ops import topk as launcher
 from tests.support.graphs import capture
 from tests.support.guards import Guards
@@ -124,7 +127,7 @@ def test_bounds_out_of_range_are_clamped(device):
 
 
 @pytest.mark.parametrize(
-    ("columns", "k"), [(1, 1), (700, 1024), (2049, 2048), (8192, 1024), (20_001, 3), (40_000, 512)]
+    ("columns", "k"), [(1, 1), (700, 1024), (2048, 2048), (2049, 2048), (8192, 1024), (20_001, 3), (40_000, 512)]
 )
 @pytest.mark.parametrize("sorted", [False, True])
 def test_every_kind_of_row(device, columns, k, sorted):
@@ -139,13 +142,23 @@ def test_long_row(cuda, kind, columns, k):
     assert_exact(topk_indices(scores.to(cuda), k), scores)
 
 
-def test_row_too_long_to_keep_its_marks(cuda):
-    scores = torch.stack([ROWS[kind](5_000_003) for kind in ("normal", "few values")])
+@pytest.mark.parametrize("kind", ["normal", "few values"])
+def test_row_too_long_to_keep_its_marks(cuda, kind):
+    scores = ROWS[kind](5_000_003)[None]
     assert_exact(topk_indices(scores.to(cuda), 777), scores)
 
 
+@pytest.mark.parametrize("contenders", [31, 32, 33, 255, 256, 257])
+@pytest.mark.parametrize("columns", [4000, 60_000])
+def test_ties_around_the_most_that_are_ranked_at_once(device, contenders, columns):
+    scores, places = torch.rand(1, columns), torch.randperm(columns)
+    scores[0, places[:500]] += 1.2
+    scores[0, places[500 : 500 + contenders]] = 1.1
+    assert_exact(topk_indices(scores.to(device), 512), scores)
+
+
 @pytest.mark.parametrize("columns", [8192, 70_000])
-@pytest.mark.parametrize("copies", [3, 6, 30])
+@pytest.mark.parametrize("copies", [3, 6, 10, 30])
 def test_many_rows(cuda, columns, copies):
     """The row count decides how rows are shared out. Copies of a row must agree even in order."""
     scores = every_kind(columns)
@@ -238,6 +251,16 @@ def test_two_streams_repeat_the_same_bits(cuda):
 def test_past_two_to_the_31_elements(cuda):
     scores = torch.empty(2**31 + 20_000, device=cuda).as_strided((3, 20_000), (2**30, 1)).normal_()
     assert_exact(topk_indices(scores, 2048, sorted=True), scores.contiguous(), sorted=True)
+
+
+@pytest.mark.parametrize("gpu", [Gpu("sm_90a", 132), Gpu("sm_90a", 16), Gpu("sm_100a", 148), Gpu("sm_120a", 170)])
+def test_plans_fit_the_chip(gpu):
+    for rows, columns in itertools.product([1, 9, 66, 67, 133, 265, 10**5], [0, 1, 4097, 32_769, 2**18, 2**30]):
+        plan = launcher._plan(gpu, rows, columns)
+        kept_bytes = plan.threads // 32 * plan.kept_chunks * geometry.KEPT_CHUNK_BYTES
+        assert 0 < kept_bytes <= gpu.shared_bytes - geometry.FIXED_SHARED_BYTES
+        assert geometry.MAX_CONTENDERS <= geometry.MIN_THREADS <= plan.threads <= 1024
+        assert plan.cluster in (1, 2, 4, 8) or (plan.cluster, gpu) == (16, Gpu("sm_90a", 132))
 
 
 def test_torch_compile(device):

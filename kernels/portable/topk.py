@@ -2,7 +2,7 @@
 
 1. Read the row once. Give each score a bin, count the bins, and keep them in shared memory.
 2. Find the cut: the bin of the k-th best score. If too many scores share it, spread them over all bins and repeat.
-3. Scores above the cut are winners. A prefix sum over threads gives each its slot, so their order never varies.
+3. Scores above the cut are winners. A prefix sum over the threads gives each its slot, so their order never varies.
 4. Scores in the cut's bin are contenders. The first block ranks them pair by pair, and the best fill the other slots.
 
 Every size is a run-time value, so one kernel serves all shapes, and its time follows a row's range, not its capacity.
@@ -29,12 +29,13 @@ from dsv4_cute.kernels.portable.topk_geometry import (
     KEPT_CHUNK_BYTES,
     MAX_COLUMNS,
     MAX_CONTENDERS,
+    MAX_K,
+    MIN_THREADS,
     PAGE_KEYS,
     SHARED_WORDS,
 )
 
 CONTENDERS_BARRIER = 3  # after those of the mailboxes
-RANKERS_BARRIER = 1  # a named barrier
 
 
 class Shared(NamedTuple):
@@ -196,7 +197,7 @@ class TopK:
 
         chunks = (end - row.origin + (CHUNK - 1)) >> (CHUNK.bit_length() - 1)
         blocks = Int32(1)
-        if chunks > solo_chunks:
+        if (chunks > solo_chunks) & (end - start > out.shape[1]):
             blocks = cutlass.min((((chunks - 1) >> share_log2) + 2) & -2, cluster)
         if rank < blocks:  # the others are sent nothing, and may leave
             warp = cute.arch.make_warp_uniform(thread >> 5)
@@ -205,7 +206,29 @@ class TopK:
             team = Team(rank, blocks, shared.mailboxes.iterator, barriers)
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
-            select(row, share, team, shared, Output(out[row_number, None], given_start, pages))
+            output, done = Output(out[row_number, None], given_start, pages), cutlass.Boolean(False)
+            if end - start <= out.shape[1]:
+                done = take_all(row, output)
+            if not done:
+                select(row, share, team, shared, output)
+
+
+@cute.jit
+def take_all(row: Row, output: Output) -> cutlass.Boolean:
+    """Pick every column of a range no longer than k. Returns whether that was right: not if any is NaN or -inf."""
+    thread, threads, length = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], row.end - row.start
+    positions = [thread + i * threads for i in range(MAX_K // MIN_THREADS)]
+    scores = [ptx.load_if_below(row.address + Int64(row.start + at) * 4, at, length) for at in positions]
+    slots = output.slots
+    for slot in cutlass.range(thread, slots.shape[0], threads, unroll=1):
+        if slot < length:
+            write_index(output, slot, row.start + slot)
+        else:
+            slots[slot] = Int32(-1)
+    barred = cutlass.Boolean(False)
+    for i in cutlass.range_constexpr(len(positions)):
+        barred |= (positions[i] < length) & (ptx.larger(scores[i], Float32(-math.inf)) == -math.inf)
+    return not ptx.any_in_block(barred)  # the barrier also puts these writes before those that replace them
 
 
 @cute.jit
@@ -321,10 +344,11 @@ def write_picks(row: Row, share: Share, team: Team, window: Window, cut: Cut, sh
     if lane == 31:
         shared.warp_results[share.warp] = running
     cute.arch.sync_threads()  # also completes the contenders of a block that is alone
-    warp_first = cute.arch.warp_redux_sync(shared.warp_results[lane] * Int32(lane < share.warp), "add")
-    warp_end = warp_first + shared.warp_results[share.warp]
+    warp_winners = shared.warp_results[lane]
+    warp_first = cute.arch.warp_redux_sync(warp_winners * Int32(lane < share.warp), "add")
+    block_winners = cute.arch.warp_redux_sync(warp_winners * Int32(lane < _warps()), "add")
 
-    # A thread for each contender. Its score is in flight while the winners are written.
+    # A thread for each contender. Its score is in flight while the winners are listed.
     ranks = (team.rank == 0) & (32 * share.warp < cut.contenders)
     column, score = Int32(0), Float32(-math.inf)
     if ranks:
@@ -337,14 +361,18 @@ def write_picks(row: Row, share: Share, team: Team, window: Window, cut: Cut, sh
             score = binning.load_score(row, column)
 
     list_winners(row, share, window, cut, warp_first + running - own, shared)
-    cute.arch.sync_warp()
-    entry = warp_first + lane
-    while entry < warp_end:
-        write_index(output, cut.earlier_winners + entry, binning.column_of_place(row, shared.winners[entry]))
-        entry += 32
+    merits = cute.recast_tensor(shared.merits, Int64)
+    if ranks:
+        merits[thread] = ptx.merit(score, column)  # 0 from spare lanes
+    cute.arch.sync_threads()
 
     if ranks:
-        write_contender(cut, ptx.merit(score, column), shared, output)
+        write_contender(cut, merits, output)
+    if share.warp > 0:  # the first warp has its hands full with the contenders
+        entry = thread - 32
+        while entry < block_winners:
+            write_index(output, cut.earlier_winners + entry, binning.column_of_place(row, shared.winners[entry]))
+            entry += cute.arch.block_dim()[0] - 32
     if (team.rank == 0) & (cut.bin == 0):
         slots = output.slots
         for slot in cutlass.range(cut.winners + thread, slots.shape[0], cute.arch.block_dim()[0], unroll=1):
@@ -422,11 +450,9 @@ def list_places(marks: Int32, chunk: Int32, entry: Int32, places: cute.Tensor) -
 
 
 @cute.jit
-def write_contender(cut: Cut, merit: Int64, shared: Shared, output: Output) -> None:
-    """A contender's slot follows the winners' by the number of better contenders. Spare lanes bring a merit of 0."""
-    merits = cute.recast_tensor(shared.merits, Int64)
-    merits[cute.arch.thread_idx()[0]] = merit
-    cute.arch.barrier(barrier_id=RANKERS_BARRIER, number_of_threads=(cut.contenders + 31) & -32)
+def write_contender(cut: Cut, merits: cute.Tensor, output: Output) -> None:
+    """A contender's slot follows the winners' by the number of better contenders."""
+    merit = merits[cute.arch.thread_idx()[0]]
     eights = cute.make_tensor(merits.iterator, cute.make_layout((8, MAX_CONTENDERS // 8)))
     slot, eight = cut.winners, Int32(0)
     while 8 * eight < cut.contenders:

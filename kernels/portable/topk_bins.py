@@ -1,8 +1,8 @@
 """Reading a row of scores, and sorting them into bins.
 
 A window maps scores to bins so that a better score never gets a lower bin, and NaN and -inf get bin 0. Any such map
-gives the exact result; a good one leaves few scores in the bin of the k-th best. The first window is linear in the score
-and guessed from a sample. Later ones are linear in the merit (see `selection.merit`), which no two columns share.
+gives the exact result; a good one leaves few scores in the bin of the k-th best. The first window is linear in the
+score and guessed from a sample. Later ones are linear in the merit (`selection.merit`), which no two columns share.
 """
 
 import functools
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 class ScoreWindow(NamedTuple):
-    """The bin is clamp(score * scale + bias, 0, 1) times the last bin. It may start too high, and hide picks in bin 0."""
+    """The bin is clamp(score * scale + bias, 0, 1) times the last bin. Set too high, it hides picks in bin 0."""
 
     scale: Float32
     bias: Float32

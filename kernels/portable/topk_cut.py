@@ -25,7 +25,7 @@ class Team(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The bin of the k-th best score, or 0 if the other bins hold fewer than k. Winners lie above it, contenders in it."""
+    """The bin of the k-th best score, or 0 if the others hold fewer than k. Winners lie above it, contenders in it."""
 
     bin: Int32
     winners: Int32

@@ -3,6 +3,7 @@
 MAX_K = 2048
 MAX_COLUMNS = 1 << 30
 MAX_CLUSTER = 16
+MIN_THREADS = 256  # one for each contender
 PAGE_KEYS = 64
 
 CHUNK = 512  # columns that a warp takes at a time: four quads a lane

@@ -22,9 +22,7 @@ def _exchange(held: cute.Tensor, partner: int) -> None:
     """One step: of entries i and i ^ partner, the lower gets the better merit."""
     for i in range(8):
         if i < i ^ partner:
-            first, second = held[i], held[i ^ partner]
-            keep = first > second
-            held[i], held[i ^ partner] = cutlass.select_(keep, first, second), cutlass.select_(keep, second, first)
+            held[i], held[i ^ partner] = ptx.better_first(held[i], held[i ^ partner])
 
 
 class SortPicks:
@@ -48,21 +46,19 @@ class SortPicks:
         threads: Int32,  # a power of two, at least k / 8
         stream: Any,
     ) -> None:
+        # Not launched early: its small blocks would pile up on the few SMs that the selection leaves idle.
         self.kernel(scores, picks, starts, starts_width).launch(
             grid=(picks.shape[0], 1, 1),
             block=(threads, 1, 1),
             max_number_threads=(MAX_K // 8, 1, 1),
             stream=stream,
-            use_pdl=True,
         )
 
     @cute.kernel
     def kernel(self, scores: cute.Tensor, picks: cute.Tensor, starts: Int64, starts_width: Int32) -> None:
-        cute.arch.griddepcontrol_launch_dependents()
         thread, threads, row = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], cute.arch.block_idx()[0]
         merits = SmemAllocator().allocate_tensor(Int64, cute.make_layout(_padded(MAX_K)))
         row_picks = cute.make_tensor(picks.iterator + Int64(row) * picks.shape[1], cute.make_layout(picks.shape[1]))
-        cute.arch.griddepcontrol_wait()
 
         start = read_bound(starts, starts_width, row, Int32(0))
         held = cute.make_rmem_tensor(8, Int64)

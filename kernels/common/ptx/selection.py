@@ -22,7 +22,7 @@ def larger(a: Float32, b: Float32) -> Float32:
 
 
 def merit(score: Float32, column: Int32) -> Int64:
-    """A 63-bit number that is higher for the better pick: by score, -0 as 0, then by lower column. 0 for NaN and -inf."""
+    """A 63-bit number, higher for the better pick: by score, -0 as 0, then by lower column. 0 for NaN and -inf."""
     text = """{
         .reg .b32 bits, flip, low; .reg .b64 both; .reg .pred eligible;
         add.rn.f32 bits, $1, 0f00000000;
@@ -34,13 +34,22 @@ def merit(score: Float32, column: Int32) -> Int64:
     return pure(text, Int64, score, column)
 
 
+def better_first(a: Int64, b: Int64) -> list[Int64]:
+    """The higher merit and the lower, from one comparison where a maximum and a minimum would take two."""
+    text = """{
+        .reg .pred keep; .reg .b64 high;
+        setp.gt.s64 keep, $2, $3; selp.b64 high, $2, $3, keep; selp.b64 $1, $3, $2, keep; mov.b64 $0, high;
+    }"""
+    return pure(text, [Int64, Int64], a, b)
+
+
 def column_of(value: Int64) -> Int32:
     """The column that a merit was made from."""
     return (Int32(value) & 0x7FFFFFFF) ^ 0x7FFFFFFF
 
 
 def linear_step(score: Float32, scale: Float32, bias: Float32, first: int, steps: int) -> Int32:
-    """first + floor(steps * clamp(score * scale + bias, 0, 1)), and `first` for NaN. A subnormal's bits are an integer."""
+    """first + floor(steps * clamp(score * scale + bias, 0, 1)), or `first` for NaN, as a subnormal's bits."""
     text = f"{{.reg .f32 unit; fma.rn.sat.f32 unit, $1, $2, $3; fma.rz.f32 $0, unit, 0f{steps:08X}, 0f{first:08X};}}"
     return pure(text, Int32, score, scale, bias)
 
@@ -106,6 +115,12 @@ def count(counter: cute.Pointer) -> None:
 def take_ticket(counter: cute.Pointer) -> Int32:
     """Add one to a counter in shared memory, and return what it held."""
     return effect("atom.shared.inc.u32 $0, [$1], 0x7FFFFFFF;", Int32(counter.toint()), results=[Int32])
+
+
+def any_in_block(flag: Boolean) -> Boolean:
+    """A barrier for the whole block, which tells whether any thread's flag is set."""
+    text = "{.reg .pred flag; setp.ne.s32 flag, $1, 0; bar.red.or.pred flag, 0, flag; selp.b32 $0, 1, 0, flag;}"
+    return effect(text, Int32(flag), results=[Int32]) != 0
 
 
 def send(value: Int32, to: cute.Pointer, barrier: cute.Pointer, block: Int32 | int) -> None:

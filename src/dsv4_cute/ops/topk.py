@@ -8,7 +8,14 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
-from dsv4_cute.kernels.portable.topk_geometry import CHUNK, KEPT_CHUNK_BYTES, MAX_COLUMNS, MAX_K
+from dsv4_cute.kernels.portable.topk_geometry import (
+    CHUNK,
+    FIXED_SHARED_BYTES,
+    KEPT_CHUNK_BYTES,
+    MAX_CLUSTER,
+    MAX_COLUMNS,
+    MAX_K,
+)
 from dsv4_cute.ops.dispatch import dense, is_dense, opaque
 from dsv4_cute.reference import topk as reference
 
@@ -16,6 +23,8 @@ __all__ = ["MAX_COLUMNS", "MAX_K", "check_k", "launch_topk", "topk_indices", "to
 
 _SELECT = kernel_spec("portable.topk.TopK")
 _SORT = kernel_spec("portable.topk_sort.SortPicks")
+_MOST_KEPT = 4  # chunks a warp: two blocks of 512 threads then fit on one of Hopper's SMs, and one on any
+_CHUNKS_OF_512_THREADS = 16 * _MOST_KEPT
 
 
 def topk_indices(
@@ -88,7 +97,7 @@ def launch_topk(
     The columns of `scores` have stride 1, and those outside a row's range are never read. `starts` and `ends` are
     contiguous. With an int32 `block_table` (B, pages), each of whose rows serves R / B rows, indices are turned into
     positions in the paged cache; that goes with neither `starts` nor `sorted`. `settled_bounds` promises that the
-    kernel before this one leaves `starts` and `ends` alone, and waits for its own predecessor before it lets this start.
+    kernel before this one leaves `starts` and `ends` alone, and waits for its own predecessor before it triggers.
     """
     (rows, columns), k, device = scores.shape, out.shape[1], scores.device
     if rows == 0 or k == 0:
@@ -103,7 +112,7 @@ def launch_topk(
         jit.launch(_SORT, device, scores, out, *_address_and_width(starts), threads)
 
 
-def topk_kernels(arch: str, k: int = MAX_K, max_tokens: int = 0) -> set[KernelSpec]:
+def topk_kernels(arch: str) -> set[KernelSpec]:
     """Every kernel that top-k may launch. All sizes are run-time values, so the same two serve every shape."""
     return {_SELECT, _SORT}
 
@@ -128,16 +137,22 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _plan(gpu: Gpu, rows: int, columns: int) -> _Plan:
+    """`columns` is only a capacity: ranges may be far shorter, and are known on the GPU alone."""
     chunks = max(1, -(-columns // CHUNK))
+    # A cluster of 16 needs a GPC of 16 SMs. A Hopper has at most 8 GPCs, so one of over 112 SMs has such a GPC.
+    largest_cluster = MAX_CLUSTER if gpu.arch == "sm_90a" and gpu.sms > 112 else 8
     cluster = 1
-    while cluster < (16 if gpu.arch == "sm_90a" else 8) and chunks > 4 * cluster and 2 * rows * cluster <= gpu.sms:
+    while cluster < largest_cluster and chunks > 4 * cluster and 2 * rows * cluster <= gpu.sms:
         cluster *= 2
-    if cluster == 1 and chunks > 64:
+
+    if cluster == 1 and chunks > _CHUNKS_OF_512_THREADS:  # long rows must not be read twice for want of room
+        if rows > gpu.sms and gpu.shared_bytes >= FIXED_SHARED_BYTES + 32 * _MOST_KEPT * KEPT_CHUNK_BYTES:
+            return _Plan(1024, 1, _MOST_KEPT, 0, 0)
         cluster = 2
-    few_rows = rows * cluster <= 2 * gpu.sms
-    threads = 512 if chunks > (8 if few_rows else 32) * cluster or (few_rows and cluster == 1) else 256
-    warps = threads // 32
-    solo_chunks = 8 if few_rows else 64
-    longest = max(min(chunks, solo_chunks), -(-chunks // cluster))
-    kept_chunks = min(-(-longest // warps), 64 * 1024 // KEPT_CHUNK_BYTES // warps)
-    return _Plan(threads, cluster, kept_chunks, solo_chunks, 2 if few_rows else 6)
+    if rows * cluster <= 2 * gpu.sms:  # one wave, so latency counts: give each warp as few chunks as may be
+        threads, solo_chunks, share_log2 = 512 if chunks > 8 * cluster else 256, 8, 2
+    else:  # small blocks, so that one's loads overlap another's ranking
+        threads, solo_chunks, share_log2 = 512 if chunks > 8 * _MOST_KEPT else 256, _CHUNKS_OF_512_THREADS, 6
+    longest_share = max(min(chunks, solo_chunks), -(-chunks // cluster))
+    kept_chunks = min(-(-longest_share // (threads // 32)), _MOST_KEPT)
+    return _Plan(threads, cluster, kept_chunks, solo_chunks, share_log2)

@@ -13,7 +13,7 @@ def topk_indices(
     ends: torch.Tensor | None = None,
     sorted: bool = False,
 ) -> torch.Tensor:
-    """Each row's best k columns of [start, end), counted from the start. Always sorted, which serves for either order."""
+    """Each row's best k columns of [start, end), counted from the start. Always sorted: that serves for any order."""
     rows, columns = scores.shape
     column = torch.arange(columns, device=scores.device)
     start = column.new_zeros(rows, 1) if starts is None else starts.long().clamp(-MAX_COLUMNS, MAX_COLUMNS)[:, None]
