@@ -9,9 +9,14 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from dsv4_cute.kernels.common.indexer_geometry import MAX_KEYS, PAGE_KEYS
+from dsv4_cute.kernels.common.ptx.indexer import load_entry
+from dsv4_cute.kernels.common.ptx.selection import any_in_block
+from dsv4_cute.kernels.common.ptx.words import split_index
+
+_TILE_SHIFT = PAGE_KEYS.bit_length() - 1
 
 
 class Ranges(NamedTuple):
@@ -31,79 +36,124 @@ class Groups(NamedTuple):
     sequence_rows: Int32
 
 
+class Grouping(NamedTuple):
+    """What is known of the groups when compiling."""
+
+    rows: int
+    paged: bool
+    one_per_sequence: bool
+    setup: int  # starting a group takes about as long as this many tiles
+
+
 class Spans(NamedTuple):
-    """In shared memory, for each group: its first tile, and how many follow."""
+    """In shared memory, for each group: its first tile, and its cost, which is its setup plus its tiles, or 0."""
 
     first: cute.Tensor
-    tiles: cute.Tensor
+    costs: cute.Tensor
 
 
-def optional_array(dtype: type, address: Int64) -> cute.Tensor:
-    """The array at `address`. Read it only where the address is not 0."""
-    pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=4)
-    return cute.make_tensor(pointer, cute.make_layout(2**31 - 1))
+class Share(NamedTuple):
+    """What a block has still to do: from the start of `group`, it skips a cost of `skip` and takes one of `left`."""
+
+    group: Int32
+    skip: Int32
+    left: Int32
 
 
-@cute.jit
+def uniform(value: Int32) -> Int32:
+    """A value that all lanes share, moved to a uniform register, where loops and wgmma descriptors cost far less.
+
+    ptxas drops `make_warp_uniform` of a value that it knows to be shared, and then leaves it in a lane's register.
+    """
+    return cute.arch.shuffle_sync(value + cute.arch.lane_idx(), 0)
+
+
 def visible_columns(ranges: Ranges, row: Int32) -> tuple[Int32, Int32]:
     """The columns [low, high) that a query sees, whatever its start and end hold."""
+    return _clamp(ranges, *_bounds(ranges, row))
+
+
+def _bounds(ranges: Ranges, row: Int32) -> tuple[Int32, Int32]:
+    return load_entry(ranges.starts, row), load_entry(ranges.ends, row, MAX_KEYS)
+
+
+def _clamp(ranges: Ranges, start: Int32, end: Int32) -> tuple[Int32, Int32]:
     last_key = ranges.first_key + ranges.columns
-    start, end = Int32(0), last_key
-    if ranges.starts != 0:
-        start = optional_array(Int32, ranges.starts)[row]
-    if ranges.ends != 0:
-        end = optional_array(Int32, ranges.ends)[row]
     low = cutlass.min(cutlass.max(start, ranges.first_key), last_key)
     high = cutlass.min(cutlass.max(end, low), last_key)
     return low - ranges.first_key, high - ranges.first_key
 
 
-def locate(groups: Groups, group: Int32, group_rows: int) -> tuple[Int32, Int32, Int32]:
+def locate(groups: Groups, group: Int32, grouping: Grouping) -> tuple[Int32, Int32, Int32]:
     """A group's sequence, its first row, and the end of that sequence's rows."""
-    per_sequence = cutlass.Uint32(groups.sequence_rows + group_rows - 1) // group_rows
-    number = cutlass.Uint32(groups.first + group)
-    sequence, place = Int32(number // per_sequence), Int32(number % per_sequence)
+    sequence, place = Int32(0), groups.first + group
+    if grouping.one_per_sequence:
+        sequence, place = place, Int32(0)
+    elif grouping.paged:
+        sequence, place = split_index(place, cute.ceil_div(groups.sequence_rows, grouping.rows))
     first_row = sequence * groups.sequence_rows
-    return sequence, first_row + place * group_rows, first_row + groups.sequence_rows
+    return sequence, first_row + place * grouping.rows, first_row + groups.sequence_rows
 
 
 @cute.jit
-def find_spans(spans: Spans, ranges: Ranges, groups: Groups, group_rows: cutlass.Constexpr) -> None:
-    """Fill `spans`. The whole block calls this, and must meet at a barrier before reading them."""
+def plan(spans: Spans, ranges: Ranges, groups: Groups, grouping: cutlass.Constexpr) -> Share:
+    """Fill `spans`, and find this block's share. The whole block calls this."""
     for group in cutlass.range(cute.arch.thread_idx()[0], groups.number, cute.arch.block_dim()[0], unroll=1):
-        _, first_row, end_row = locate(groups, group, group_rows)
-        lowest, highest = Int32(MAX_KEYS), Int32(0)
-        for i in cutlass.range_constexpr(group_rows):
-            low, high = visible_columns(ranges, cutlass.min(first_row + i, end_row - 1))
-            if low < high:
-                lowest, highest = cutlass.min(lowest, low), cutlass.max(highest, high)
-        spans.first[group] = lowest // PAGE_KEYS
-        spans.tiles[group] = cutlass.max((highest + PAGE_KEYS - 1) // PAGE_KEYS - lowest // PAGE_KEYS, 0)
+        first, cost = _span(ranges, groups, group, grouping)
+        spans.first[group], spans.costs[group] = first, cost
+    cute.arch.sync_threads()
+    return _find_share(spans, groups)
 
 
 @cute.jit
-def find_share(spans: Spans, groups: Groups) -> tuple[Int32, Int32, Int32]:
-    """This block's share: starting from a group, the tiles to skip and the tiles to take. A whole warp calls this."""
+def is_stale(spans: Spans, ranges: Ranges, groups: Groups, grouping: cutlass.Constexpr) -> Boolean:
+    """Whether the bounds now give other spans. The whole block calls this, and may then plan again."""
+    differs = Boolean(False)
+    for group in cutlass.range(cute.arch.thread_idx()[0], groups.number, cute.arch.block_dim()[0], unroll=1):
+        first, cost = _span(ranges, groups, group, grouping)
+        differs = differs | (first != spans.first[group]) | (cost != spans.costs[group])
+    return uniform(Int32(any_in_block(differs))) != 0
+
+
+@cute.jit
+def _span(ranges: Ranges, groups: Groups, group: Int32, grouping: cutlass.Constexpr) -> tuple[Int32, Int32]:
+    _, first_row, end_row = locate(groups, group, grouping)
+    bounds = [_bounds(ranges, cutlass.min(first_row + i, end_row - 1)) for i in range(grouping.rows)]
+    lowest, highest = Int32(MAX_KEYS), Int32(0)
+    for i in cutlass.range_constexpr(grouping.rows):
+        low, high = _clamp(ranges, *bounds[i])
+        if low < high:
+            lowest, highest = cutlass.min(lowest, low), cutlass.max(highest, high)
+    first, end = lowest >> _TILE_SHIFT, (highest + PAGE_KEYS - 1) >> _TILE_SHIFT
+    return first, Int32(highest > 0) * (grouping.setup + end - first)
+
+
+@cute.jit
+def _find_share(spans: Spans, groups: Groups) -> Share:
+    """Each warp by itself: a lane adds up a run of groups, and the warp finds the run where the share begins."""
     lane = cute.arch.lane_idx()
-    run = (groups.number + 31) // 32 | 1  # the groups that a lane adds up; odd, to spread the lanes over the banks
+    run = (groups.number + 31) >> 5 | 1  # odd, to spread the lanes over the banks
     own = Int32(0)
     for group in cutlass.range(lane * run, cutlass.min(lane * run + run, groups.number), unroll=1):
-        own += spans.tiles[group]
+        own += spans.costs[group]
     through = own
     for step in cutlass.range_constexpr(5):
         earlier = cute.arch.shuffle_sync_up(through, 1 << step, mask_and_clamp=0)
         if lane >= 1 << step:
             through += earlier
 
-    total, blocks = cutlass.Uint32(cute.arch.shuffle_sync(through, 31)), cutlass.Uint32(cute.arch.grid_dim()[0])
-    share, extra, block = Int32(total // blocks), Int32(total % blocks), cute.arch.block_idx()[0]
+    share, extra = split_index(cute.arch.shuffle_sync(through, 31), cute.arch.grid_dim()[0])
+    block = cute.arch.block_idx()[0]
     begin = block * share + cutlass.min(block, extra)
     lanes_before = cute.arch.popc(cute.arch.vote_ballot_sync(through <= begin))
     skip = begin - cute.arch.shuffle_sync(through - own, lanes_before & 31)
-    return lanes_before * run, skip, share + Int32(block < extra)
+    return Share(uniform(lanes_before * run), uniform(skip), uniform(share + Int32(block < extra)))
 
 
-def next_segment(spans: Spans, group: Int32, skip: Int32, left: Int32) -> tuple[Int32, Int32, Int32]:
-    """The part of a share that lies in one group: its first tile, its tiles (maybe 0), and what is still to skip."""
-    first, tiles = (cute.arch.make_warp_uniform(table[group]) for table in spans)
-    return first + skip, cutlass.min(cutlass.max(tiles - skip, 0), left), cutlass.max(skip - tiles, 0)
+def next_segment(spans: Spans, share: Share, grouping: Grouping) -> tuple[Int32, Int32, Share]:
+    """A share's part in its first group, as a first tile and a count (maybe not positive), and the rest."""
+    first, cost = (uniform(table[share.group]) for table in spans)
+    taken = cutlass.min(cutlass.max(cost - share.skip, 0), share.left)
+    begin, end = cutlass.max(share.skip - grouping.setup, 0), share.skip + taken - grouping.setup
+    rest = Share(share.group + 1, cutlass.max(share.skip - cost, 0), share.left - taken)
+    return first + begin, end - begin, rest

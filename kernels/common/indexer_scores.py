@@ -5,7 +5,7 @@ One warp streams tiles into a ring in shared memory, and the warpgroups multiply
 Whole tiles are stored: columns outside a query's own range may hold anything afterwards.
 """
 
-import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cutlass
@@ -14,14 +14,17 @@ from cutlass import Float8E4M3FN, Float32, Int32, Int64, Uint8
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
+from dsv4_cute.kernels.common import indexer_heads as summing
 from dsv4_cute.kernels.common import indexer_schedule as schedule
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.indexer_geometry import HEAD_DIM, MAX_GROUPS, PAGE_BYTES, PAGE_KEYS, PAGE_VALUE_BYTES
-from dsv4_cute.kernels.common.indexer_schedule import Groups, Ranges, Spans
-from dsv4_cute.kernels.common.ptx.relu import add_weighted_relu
+from dsv4_cute.kernels.common.indexer_heads import Columns, OutputRow
+from dsv4_cute.kernels.common.indexer_schedule import Grouping, Groups, Ranges, Share, Spans
+from dsv4_cute.kernels.common.ptx.indexer import load_entry, prefetch_bytes
+from dsv4_cute.kernels.common.ptx.shared_memory import cache_policy
+from dsv4_cute.kernels.common.ptx.words import prefetch
 
-EVICT_FIRST = 0x12F0000000000000  # the L2 policy for data that is read once
-EVICT_NORMAL = 0x1000000000000000
+EARLY_PAGES = 16  # that a block prefetches while the kernel before it still runs
 
 
 class Source(NamedTuple):
@@ -32,9 +35,10 @@ class Source(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    q: Source  # (T x heads, 128)
+    q: Source  # (head of a pair, run, pair, 128)
     keys: Source  # (S, 128), or paged (64, 128, pages)
     key_scales: Source  # (S,), or paged (64, pages)
+    pages: cute.Tensor | None  # (pages, bytes)
     block_table: cute.Tensor | None
     weights: cute.Tensor  # (T, heads)
     q_scales: Int64  # the address of (T, heads) floats, or 0
@@ -57,26 +61,19 @@ class Shared(NamedTuple):
     key_ring: Ring
 
 
-class OutputRow(NamedTuple):
-    scores: cute.Tensor
-    columns: Int32  # 0 where there is no such query
-
-
-def thread_in_warpgroup() -> Int32:
-    return cute.arch.thread_idx()[0] & 127
+def _swizzle() -> cute.Swizzle:
+    """The 128-byte swizzle, which the copy engine, wgmma and ldmatrix all take."""
+    return cute.make_swizzle(3, 4, 3)
 
 
 def swizzled_rows(*shape: int) -> cute.ComposedLayout:
-    """Rows of 128 bytes in the 128-byte swizzle, which the copy engine, wgmma and ldmatrix all take."""
-    atom = cute.make_composed_layout(
-        cute.make_swizzle(3, 4, 3), 0, cute.make_layout((8, HEAD_DIM), stride=(HEAD_DIM, 1))
-    )
+    atom = cute.make_composed_layout(_swizzle(), 0, cute.make_layout((8, HEAD_DIM), stride=(HEAD_DIM, 1)))
     return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
 
 
 def load_fragment(copy: cute.TiledCopy, source: cute.Tensor, fragment: cute.Tensor) -> None:
     """Read one operand of a matrix instruction from shared memory."""
-    own = copy.get_slice(thread_in_warpgroup())
+    own = copy.get_slice(cute.arch.thread_idx()[0] & 127)
     cute.copy(copy, own.partition_S(source), own.retile(fragment))
 
 
@@ -88,25 +85,27 @@ class ScoreKernel:
     """A warpgroup multiplies `columns` of queries x heads at a time.
 
     With `share_keys`, all warpgroups read every tile, each for its own queries: the form for many queries. Otherwise
-    they have the same queries and take tiles in turn. Subclasses supply `score_tile`.
+    they have the same queries and take tiles in turn. Subclasses supply `multiply`.
     """
 
     registers: tuple[int, int] | None = None  # for a producer and a consumer thread, where an even split is too few
+    least_shared_bytes: int | None = None
 
     def __init__(
         self, heads: int, paged: bool, columns: int, share_keys: bool, warpgroups: int, stages: int, q_stages: int
     ) -> None:
-        self.heads, self.paged, self.columns, self.share_keys = heads, paged, columns, share_keys
+        self.heads, self.paged, self.share_keys = heads, paged, share_keys
         self.warpgroups, self.stages, self.q_stages = warpgroups, stages, q_stages
-        self.queries = columns // heads  # of one warpgroup
+        self.width, self.columns = columns, Columns(columns // heads, heads)
         self.query_sets = warpgroups if share_keys else 1
         self.turns = warpgroups // self.query_sets
-        self.group_rows = self.queries * self.query_sets
+        self.group_rows = self.columns.queries * self.query_sets
+        self.grouping = Grouping(self.group_rows, paged, paged and not share_keys, setup=2 if share_keys else 1)
         # A stage then always goes to the same warpgroup, which so sees every phase of its barrier.
         assert stages % self.turns == 0
 
-    def score_tile(self, keys: cute.Tensor, q: cute.Tensor, weights: cute.Tensor, empty: cute.Pointer) -> list[Float32]:
-        """`weigh_heads` of keys (64, 128) times q (columns, 128). Hands the keys' stage back at `empty`."""
+    def multiply(self, keys: cute.Tensor, q: cute.Tensor) -> Iterator[cute.Tensor]:
+        """The thread's part of keys (64, 128) times q (columns, 128), as fragments of whole multiples of 64 columns."""
         raise NotImplementedError
 
     def arguments(self) -> tuple[Any, ...]:
@@ -138,32 +137,39 @@ class ScoreKernel:
         blocks: Int32,
         stream: Any,
     ) -> None:
-        q_rows = cute.make_layout((q.shape[0] * self.heads, HEAD_DIM), stride=(HEAD_DIM, 1))
+        run = self.columns.run
+        q_strides = HEAD_DIM, run * HEAD_DIM, 2 * HEAD_DIM, 1
+        q_rows = cute.make_layout((2, q.shape[0] * (self.heads // run), run // 2, HEAD_DIM), stride=q_strides)
         q = cute.make_tensor(cute.recast_ptr(q.iterator, dtype=Float8E4M3FN), q_rows)
-        key_rows = keys.layout
+        key_rows, pages = keys.layout, keys if self.paged else None
         if cutlass.const_expr(self.paged):
-            pages, page_stride = keys.shape[0], keys.stride[0]
-            key_rows = cute.make_layout((PAGE_KEYS, HEAD_DIM, pages), stride=(HEAD_DIM, 1, page_stride))
+            count, page_stride = keys.shape[0], keys.stride[0]
+            key_rows = cute.make_layout((PAGE_KEYS, HEAD_DIM, count), stride=(HEAD_DIM, 1, page_stride))
             scales_at = cute.recast_ptr(keys.iterator + PAGE_VALUE_BYTES, dtype=Float32)
-            key_scales = cute.make_tensor(scales_at, cute.make_layout((PAGE_KEYS, pages), stride=(1, page_stride // 4)))
+            key_scales = cute.make_tensor(scales_at, cute.make_layout((PAGE_KEYS, count), stride=(1, page_stride // 4)))
         keys = cute.make_tensor(cute.recast_ptr(keys.iterator, dtype=Float8E4M3FN), key_rows)
 
         sources = (
-            _source(q, swizzled_rows(self.columns, HEAD_DIM), (self.columns, HEAD_DIM)),
+            _source(q, cute.make_composed_layout(_swizzle(), 0, self.bundle_layout()), self.bundle_layout().shape),
             _source(keys, swizzled_rows(PAGE_KEYS, HEAD_DIM), (PAGE_KEYS, HEAD_DIM)),
             _source(key_scales, cute.make_layout((PAGE_KEYS,)), (PAGE_KEYS,)),
         )
-        inputs = Inputs(*sources, block_table, weights, q_scales)
+        inputs = Inputs(*sources, pages, block_table, weights, q_scales)
         ranges = Ranges(starts, ends, first_key, Int32(scores.shape[1]))
         threads = 128 * self.warpgroups + (128 if self.registers else 32)  # registers move between whole warpgroups
         self.kernel(inputs, scores, ranges, Groups(first_group, group_count, sequence_rows)).launch(
-            grid=(blocks, 1, 1), block=(threads, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
+            grid=(blocks, 1, 1),
+            block=(threads, 1, 1),
+            min_blocks_per_mp=1,
+            smem=self.least_shared_bytes,
+            stream=stream,
+            use_pdl=True,
         )
 
     @cute.kernel
     def kernel(self, inputs: Inputs, scores: cute.Tensor, ranges: Ranges, groups: Groups) -> None:
         thread = cute.arch.thread_idx()[0]
-        warp = cute.arch.make_warp_uniform(thread // 32)
+        warp = cute.arch.make_warp_uniform(thread) >> 5
         shared = self.allocate()
         if thread < self.stages:
             cute.arch.mbarrier_init(shared.key_ring.full + thread, 1)
@@ -177,20 +183,33 @@ class ScoreKernel:
             cpasync.prefetch_descriptor(inputs.keys.atom)
             cpasync.prefetch_descriptor(inputs.key_scales.atom)
 
+        if cutlass.const_expr(self.paged):
+            # A guess, since the kernel before may still write the lengths and the table. It is checked after the
+            # wait, and until then only starts pages on their way to L2, which cannot make them stale.
+            share = schedule.plan(shared.spans, ranges, groups, self.grouping)
+            if warp == 4 * self.warpgroups:
+                self.prefetch_pages(inputs, shared, groups, share)
         cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()  # after the wait, so selection may read the bounds early
-        schedule.find_spans(shared.spans, ranges, groups, self.group_rows)
-        cute.arch.sync_threads()
+        cute.arch.griddepcontrol_launch_dependents()  # after the wait, so that selection may read the bounds early
+        if cutlass.const_expr(self.paged):
+            if schedule.is_stale(shared.spans, ranges, groups, self.grouping):
+                share = schedule.plan(shared.spans, ranges, groups, self.grouping)
+        else:
+            share = schedule.plan(shared.spans, ranges, groups, self.grouping)
 
         if warp >= 4 * self.warpgroups:
             if cutlass.const_expr(self.registers is not None):
                 cute.arch.setmaxregister_decrease(self.registers[0])
             if warp == 4 * self.warpgroups:
-                self.produce(inputs, shared, groups)
+                self.produce(inputs, shared, groups, share)
         else:
             if cutlass.const_expr(self.registers is not None):
                 cute.arch.setmaxregister_increase(self.registers[1])
-            self.consume(inputs, shared, groups, scores, warp // 4)
+            self.consume(inputs, shared, groups, share, scores, warp >> 2)
+
+    def bundle_layout(self) -> cute.Layout:
+        """Where the copy engine puts a bundle of four runs of heads: (head of a pair, run, pair, element)."""
+        return cute.make_ordered_layout((2, 4, self.columns.run // 2, HEAD_DIM), order=(1, 2, 3, 0))
 
     def allocate(self) -> Shared:
         smem = SmemAllocator()
@@ -203,7 +222,7 @@ class ScoreKernel:
             return smem.allocate_tensor(dtype, cute.make_layout(shape), 128)
 
         return Shared(
-            q=rows(self.columns, HEAD_DIM, self.q_stages * self.query_sets),
+            q=rows(self.width, HEAD_DIM, self.q_stages * self.query_sets),
             keys=rows(PAGE_KEYS, HEAD_DIM, self.stages),
             key_scales=array(Float32, PAGE_KEYS, self.stages),
             page_exists=array(Int32, self.stages),
@@ -213,41 +232,66 @@ class ScoreKernel:
         )
 
     @cute.jit
-    def produce(self, inputs: Inputs, shared: Shared, groups: Groups) -> None:
-        group, skip, left = schedule.find_share(shared.spans, groups)
+    def prefetch_pages(self, inputs: Inputs, shared: Shared, groups: Groups, share: Share) -> None:
+        lane = cute.arch.lane_idx()
+        share = Share(share.group, share.skip, cutlass.min(share.left, EARLY_PAGES))
+        while share.left > 0:
+            sequence, _, _ = schedule.locate(groups, share.group, self.grouping)
+            first_tile, tiles, share = schedule.next_segment(shared.spans, share, self.grouping)
+            if lane < tiles:
+                page = load_entry(inputs.block_table[sequence, None].iterator.toint(), first_tile + lane)
+                if (page >= 0) & (page < inputs.pages.shape[0]):
+                    prefetch_bytes(inputs.pages[page, None].iterator, PAGE_BYTES, cache_policy(keep=0))
+
+    @cute.jit
+    def produce(self, inputs: Inputs, shared: Shared, groups: Groups, share: Share) -> None:
         step, segment = Int32(0), Int32(0)
-        while left > 0:
-            first_tile, tiles, skip = schedule.next_segment(shared.spans, group, skip, left)
+        while share.left > 0:
+            sequence, first_row, _ = schedule.locate(groups, share.group, self.grouping)
+            first_tile, tiles, share = schedule.next_segment(shared.spans, share, self.grouping)
             if tiles > 0:
-                sequence, first_row, _ = schedule.locate(groups, group, self.group_rows)
-                self.load_queries(inputs, shared, first_row, segment)
                 if cutlass.const_expr(self.paged):
-                    self.load_pages(inputs, shared, inputs.block_table[sequence, None], first_tile, tiles, step)
+                    self.load_pages(inputs, shared, sequence, first_row, first_tile, tiles, step, segment)
                 else:
+                    self.load_queries(inputs, shared, first_row, segment)
                     for i in cutlass.range(tiles, unroll=1):
                         self.load_keys(inputs, shared, first_tile + i, step + i)
                 step, segment = step + tiles, segment + 1
-            group, left = group + 1, left - tiles
 
     @cute.jit
     def load_queries(self, inputs: Inputs, shared: Shared, first_row: Int32, segment: Int32) -> None:
         """A short group's spare columns get the next sequence's queries, or zeros. Their scores are not stored."""
+        weight = first_row * self.heads + 32 * cute.arch.lane_idx()  # a cache line for each lane
+        end = cutlass.min(first_row + self.group_rows, inputs.weights.shape[0]) * self.heads
+        prefetch(inputs.weights.iterator + weight, weight < end)
         stage, phase = _place(segment, self.q_stages)
         cute.arch.mbarrier_wait(shared.q_ring.empty + stage, phase ^ 1)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(shared.q_ring.full + stage, self.group_rows * self.heads * HEAD_DIM)
-        q = cute.domain_offset((first_row * self.heads, 0), inputs.q.tiles)
-        for i in cutlass.range_constexpr(self.query_sets):
-            source = cute.local_tile(q, (self.columns, HEAD_DIM), (i, 0))
-            slot = shared.q[None, None, stage * self.query_sets + i]
-            _copy_tile(inputs.q.atom, source, slot, shared.q_ring.full + stage, EVICT_NORMAL)
+        layout, bundles = self.bundle_layout(), self.query_sets * self.columns.bundles
+        q = cute.domain_offset((0, first_row * (self.heads // self.columns.run), 0, 0), inputs.q.tiles)
+        for i in cutlass.range_constexpr(bundles):
+            source = cute.local_tile(q, layout.shape, (0, i, 0, 0))
+            slot = cute.make_tensor(shared.q.iterator + (stage * bundles + i) * cute.size(layout), layout)
+            _copy_tile(inputs.q.atom, source, slot, shared.q_ring.full + stage, cache_policy(keep=1))
 
     @cute.jit
     def load_pages(
-        self, inputs: Inputs, shared: Shared, table: cute.Tensor, first_tile: Int32, tiles: Int32, step: Int32
+        self,
+        inputs: Inputs,
+        shared: Shared,
+        sequence: Int32,
+        first_row: Int32,
+        first_tile: Int32,
+        tiles: Int32,
+        step: Int32,
+        segment: Int32,
     ) -> None:
+        table, lane = inputs.block_table[sequence, None].iterator.toint(), cute.arch.lane_idx()
+        coming = load_entry(table, first_tile + cutlass.min(lane, tiles - 1))
+        self.load_queries(inputs, shared, first_row, segment)
         for done in cutlass.range(0, tiles, 32, unroll=1):
-            pages = table[first_tile + cutlass.min(done + cute.arch.lane_idx(), tiles - 1)]
+            pages, coming = coming, load_entry(table, first_tile + cutlass.min(done + 32 + lane, tiles - 1))
             for i in cutlass.range(cutlass.min(tiles - done, 32), unroll=1):
                 self.load_keys(inputs, shared, cute.arch.shuffle_sync(pages, i), step + done + i)
 
@@ -257,7 +301,7 @@ class ScoreKernel:
         full = shared.key_ring.full + stage
         cute.arch.mbarrier_wait(shared.key_ring.empty + stage, phase ^ 1)
         if cutlass.const_expr(self.paged):
-            exists = Int32(cutlass.Uint32(tile) < cutlass.Uint32(inputs.keys.tiles.shape[2]))
+            exists = Int32((tile >= 0) & (tile < inputs.pages.shape[0]))
             keys, scales = inputs.keys.tiles[None, None, tile * exists], inputs.key_scales.tiles[None, tile * exists]
         else:
             keys = cute.local_tile(inputs.keys.tiles, (PAGE_KEYS, HEAD_DIM), (tile, 0))
@@ -267,95 +311,50 @@ class ScoreKernel:
                 shared.page_exists[stage] = exists  # the arrival publishes it
             cute.arch.mbarrier_arrive_and_expect_tx(full, PAGE_BYTES)
         # Pages stream past once, and should not push the scores out of L2. Dense keys serve every group.
-        policy = EVICT_FIRST if self.paged else EVICT_NORMAL
+        policy = cache_policy(keep=int(not self.paged))
         _copy_tile(inputs.keys.atom, keys, shared.keys[None, None, stage], full, policy)
         _copy_tile(inputs.key_scales.atom, scales, shared.key_scales[None, stage], full, policy)
 
     @cute.jit
-    def consume(self, inputs: Inputs, shared: Shared, groups: Groups, scores: cute.Tensor, warpgroup: Int32) -> None:
+    def consume(
+        self, inputs: Inputs, shared: Shared, groups: Groups, share: Share, scores: cute.Tensor, warpgroup: Int32
+    ) -> None:
         query_set, turn = (warpgroup, 0) if self.share_keys else (0, warpgroup)
-        group, skip, left = schedule.find_share(shared.spans, groups)
         step, segment = Int32(0), Int32(0)
-        while left > 0:
-            first_tile, tiles, skip = schedule.next_segment(shared.spans, group, skip, left)
+        while share.left > 0:
+            _, first_row, end_row = schedule.locate(groups, share.group, self.grouping)
+            first_tile, tiles, share = schedule.next_segment(shared.spans, share, self.grouping)
             if tiles > 0:
-                _, first_row, end_row = schedule.locate(groups, group, self.group_rows)
-                first_row += query_set * self.queries
+                first_row += query_set * self.columns.queries
                 weights = self.load_weights(inputs, first_row, end_row)
-                rows = self.own_rows(scores, first_row, end_row)
+                rows = summing.own_rows(self.columns, scores, first_row, end_row)
                 stage, phase = _place(segment, self.q_stages)
                 cute.arch.mbarrier_wait(shared.q_ring.full + stage, phase)
                 q = shared.q[None, None, stage * self.query_sets + query_set]
                 own_first, _ = _place(turn + step * (self.turns - 1), self.turns)  # (turn - step) mod turns
                 for i in cutlass.range(own_first, tiles, self.turns, unroll=1):
                     self.consume_tile(shared, q, weights, rows, first_tile + i, step + i)
-                hand_back(shared.q_ring.empty + stage)
+                _hand_back(shared.q_ring.empty + stage)
                 step, segment = step + tiles, segment + 1
-            group, left = group + 1, left - tiles
 
     @cute.jit
     def load_weights(self, inputs: Inputs, first_row: Int32, end_row: Int32) -> cute.Tensor:
-        """The weights of this thread's columns, (2, heads / 8, queries): two neighbours in every eight."""
-        weights = cute.make_rmem_tensor((2, self.heads // 8, self.queries), Float32)
-        own = cute.make_layout((2, self.heads // 8), stride=(1, 8))
-        rows = [cutlass.min(first_row + query, end_row - 1) for query in range(self.queries)]
-        offsets = [cute.assume(row * self.heads + (cute.arch.lane_idx() & 3) * 2, divby=2) for row in rows]
-        for query in cutlass.range_constexpr(self.queries):
-            cute.autovec_copy(
-                cute.make_tensor(inputs.weights.iterator + offsets[query], own), weights[None, None, query]
-            )
+        weights = summing.load_own_runs(self.columns, inputs.weights.iterator, first_row, end_row)
         if inputs.q_scales != 0:  # a scale is positive, so it passes through the ReLU
-            scales_at = schedule.optional_array(Float32, inputs.q_scales).iterator
-            for query in cutlass.range_constexpr(self.queries):
-                scales = cute.make_tensor(scales_at + offsets[query], own).load()
-                weights[None, None, query] = weights[None, None, query].load() * scales
+            table = cute.make_ptr(Float32, inputs.q_scales, cutlass.AddressSpace.gmem, assumed_align=16)
+            weights.store(weights.load() * summing.load_own_runs(self.columns, table, first_row, end_row).load())
         return weights
 
-    def own_rows(self, scores: cute.Tensor, first_row: Int32, end_row: Int32) -> list[OutputRow]:
-        """Of each pair of queries, lanes 0 and 1 of four store the first one's scores, lanes 2 and 3 the other's."""
-        queries = [pair + (cute.arch.lane_idx() >> 1 & 1) for pair in range(0, self.queries, 2)]
-        live = [(query < self.queries) & (first_row + query < end_row) for query in queries]
-        return [
-            OutputRow(scores[first_row + query, None], Int32(is_live) * scores.shape[1])
-            for query, is_live in zip(queries, live, strict=True)
-        ]
-
-    @cute.jit
     def consume_tile(
         self, shared: Shared, q: cute.Tensor, weights: cute.Tensor, rows: list[OutputRow], tile: Int32, step: Int32
     ) -> None:
-        thread = thread_in_warpgroup()
-        key = (thread >> 5) * 16 + (thread >> 2 & 7) + 8 * (thread & 1)  # of the thread's two, the one it finishes
         stage, phase = _place(step, self.stages)
         cute.arch.mbarrier_wait(shared.key_ring.full + stage, phase)
-        scale = shared.key_scales[key, stage]
+        scales = [shared.key_scales[key, stage] for key in summing.own_keys(self.columns)]
         exists = shared.page_exists[stage] != 0 if self.paged else cutlass.Boolean(True)
-        sums = self.score_tile(shared.keys[None, None, stage], q, weights, shared.key_ring.empty + stage)
-
-        # Four lanes hold parts of the same sums. They trade so that each finishes one key of every second query.
-        halves = [_add_across(sums[2 * query], sums[2 * query + 1], 1) for query in range(self.queries)]
-        halves.append(halves[-1])  # an odd query out is paired with itself
-        totals = [_add_across(halves[2 * pair], halves[2 * pair + 1], 2) * scale for pair in range(len(rows))]
-        column = tile * PAGE_KEYS + key
-        for pair in cutlass.range_constexpr(len(rows)):
-            row, columns = rows[pair]
-            if column < columns:
-                row[column] = Float32(cutlass.select_(exists, totals[pair], Float32(-math.inf)))
-
-    def weigh_heads(self, products: cute.Tensor, weights: cute.Tensor, first_query: int) -> list[Float32]:
-        """From an accumulator fragment, this thread's part of two keys' sums for each query in it.
-
-        The order of additions is the same in every form of the kernel, so dense and paged scores have the same bits.
-        """
-        eights, sums = self.heads // 8, []
-        for query in range(cute.size(products) // (4 * eights)):
-            for key in range(2):
-                total = Float32(0)
-                for i in range(2 * eights):
-                    product = products[4 * (query * eights + i // 2) + 2 * key + i % 2]
-                    total = add_weighted_relu(total, weights[i % 2, i // 2, first_query + query], product)
-                sums.append(total)
-        return sums
+        sums = summing.sum_heads(self.columns, self.multiply(shared.keys[None, None, stage], q), weights)
+        _hand_back(shared.key_ring.empty + stage)
+        summing.store_scores(rows, tile * PAGE_KEYS, sums, scales, exists)
 
 
 def _source(whole: cute.Tensor, layout: Any, box: tuple[int, ...]) -> Source:
@@ -363,10 +362,10 @@ def _source(whole: cute.Tensor, layout: Any, box: tuple[int, ...]) -> Source:
     return Source(atom, tiles)
 
 
-def _copy_tile(atom: cute.CopyAtom, source: cute.Tensor, slot: cute.Tensor, full: cute.Pointer, policy: int) -> None:
+def _copy_tile(atom: cute.CopyAtom, source: cute.Tensor, slot: cute.Tensor, full: cute.Pointer, policy: Int64) -> None:
     as_one_mode = (cute.group_modes(tile, 0, cute.rank(tile)) for tile in (slot, source))
     to, origin = cpasync.tma_partition(atom, 0, cute.make_layout(1), *as_one_mode)
-    cute.copy(atom, origin, to, tma_bar_ptr=full, cache_policy=Int64(policy))
+    cute.copy(atom, origin, to, tma_bar_ptr=full, cache_policy=policy)
 
 
 def _place(step: Int32, stages: int) -> tuple[Int32, Int32]:
@@ -376,14 +375,7 @@ def _place(step: Int32, stages: int) -> tuple[Int32, Int32]:
 
 
 @cute.jit
-def hand_back(empty: cute.Pointer) -> None:
+def _hand_back(empty: cute.Pointer) -> None:
     cute.arch.sync_warp()
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(empty)
-
-
-def _add_across(first: Float32, second: Float32, distance: int) -> Float32:
-    """Of two lanes `distance` apart, the lower gets the sum of their `first`, and the higher that of their `second`."""
-    higher = cute.arch.thread_idx()[0] & distance != 0
-    kept, sent = (Float32(cutlass.select_(higher, *pair)) for pair in ((second, first), (first, second)))
-    return kept + cute.arch.shuffle_sync_bfly(sent, distance)

@@ -13,7 +13,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
-from dsv4_cute.kernels.common.indexer_schedule import optional_array
+from dsv4_cute.kernels.common.ptx.indexer import load_entry
 
 THREADS = 256
 
@@ -49,9 +49,7 @@ class CarryWinners:
     ) -> None:
         cute.arch.griddepcontrol_wait()
         row, thread, k = cute.arch.block_idx()[0], cute.arch.thread_idx()[0], picks.shape[1]
-        start = Int32(0)
-        if starts != 0:
-            start = cutlass.max(optional_array(Int32, starts)[row], -(2**30))  # as selection clamps it
+        start = cutlass.max(load_entry(starts, row), -(2**30))  # as selection clamps it
 
         scores, indices = cute.make_rmem_tensor(self.rounds, Float32), cute.make_rmem_tensor(self.rounds, Int32)
         for i in cutlass.range_constexpr(self.rounds):

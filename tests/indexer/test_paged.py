@@ -75,6 +75,14 @@ def test_random_batches_with_wild_lengths_and_pages(anywhere, seed):
         assert (guarded[[0, -1]] == 7).all() and (guarded[:, k:] == 7).all()
 
 
+@pytest.mark.parametrize("page", [-1, -(2**31), 1, 2**31 - 1])
+def test_page_out_of_range_holds_no_keys(anywhere, page):
+    (q, weights), cache = batch_of_queries(1, 1, 64, anywhere), cache_of(random_keys(64, anywhere))
+    table = torch.tensor([[page, 0]], dtype=torch.int32, device=anywhere)
+    picks = paged_indexer_topk(q, cache, weights, torch.tensor([128], device=anywhere), table, 128)
+    assert picks.sort().values.tolist() == [[-1] * 64 + list(range(64, 128))]
+
+
 def test_one_page_and_nothing_at_all(device):
     (q, weights), keys = batch_of_queries(1, 1, 64, device), random_keys(64, device)
     cache, lengths = cache_of(keys), torch.tensor([3], device=device)
