@@ -19,7 +19,7 @@ Call = Callable[[], torch.Tensor]
 
 
 @functools.cache
-def _sglang_top_k() -> ModuleType:
+def sglang_top_k() -> ModuleType:
     """The top-k module alone: importing its packages would pull in the whole server."""
     for name in "sglang", "sglang.jit_kernel", "sglang.jit_kernel.dsv4":
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
@@ -49,7 +49,7 @@ def dense_scores(q: torch.Tensor, keys: Fp8Tensor, weights: torch.Tensor, ends: 
 
 def then_top_k(scores: Call, lengths: torch.Tensor, table: torch.Tensor, k: int) -> Call:
     """`table` has a row for each row of scores."""
-    sglang = _sglang_top_k()
+    sglang = sglang_top_k()
     plan, out = sglang.plan_topk_v2(lengths), lengths.new_empty(len(lengths), k)
 
     def call() -> torch.Tensor:

@@ -4,28 +4,15 @@ Scores are read again by every call, so those that fit come from the L2 cache, a
 """
 
 import argparse
-import importlib
-import importlib.util
-import sys
 from types import ModuleType
-from unittest import mock
 
 import torch
 
-from benchmarks import harness
+from benchmarks import harness, indexer_peers
 from dsv4_cute import topk_indices
 
 K, PAGE, CALLS = 1024, 64, 16
 SHAPES = (1, 8192), (1, 262_144), (16, 32_768), (64, 8192), (64, 65_536), (4096, 8192), (4096, 65_536)
-
-
-def sglang_topk() -> ModuleType:
-    """SGLang's top-k module alone: importing its packages would pull in the whole server."""
-    for name in "sglang", "sglang.jit_kernel", "sglang.jit_kernel.dsv4":
-        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    for name in "sglang.utils", "sglang.srt.environ", "sglang.srt.utils.common":
-        sys.modules[name] = mock.Mock(get_cuda_version=lambda: (13, 0))
-    return importlib.import_module("sglang.jit_kernel.dsv4.topk")
 
 
 def indexer_like(rows: int, columns: int) -> torch.Tensor:
@@ -63,7 +50,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-peer", action="store_true", help="leave SGLang out")
-    sglang = None if parser.parse_args().no_peer or harness.is_dry_run() else sglang_topk()
+    sglang = None if parser.parse_args().no_peer or harness.is_dry_run() else indexer_peers.sglang_top_k()
     torch.manual_seed(0)
     print(f"{harness.card()}, k = {K}, microseconds")
     table = harness.Table({"rows x scores": "", "ours": ".1f", "SGLang": ".1f", "speed-up": ".2f", "sorted": ".1f"}, 36)

@@ -15,6 +15,8 @@ _STEP = 64
 class IndexerScores(ScoreKernel):
     """Each warp multiplies 16 keys of a tile by 64 columns at a time."""
 
+    registers = 40, 232  # sm_100a widens FP8 operands to fp16 in registers, and would spill at an even split
+
     def __init__(self, heads: int, paged: bool, columns: int, share_keys: bool) -> None:
         q_stages = 1 if share_keys else 2
         super().__init__(heads, paged, columns, share_keys, warpgroups=2, stages=6, q_stages=q_stages)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from dsv4_cute import indexer_scores, paged_indexer_topk, store_indexer_keys
+from dsv4_cute import indexer_scores, paged_indexer_topk, store_indexer_keys, topk_indices
 from dsv4_cute.reference.quantize import quantize_fp8
 from tests.support.compare import assert_same_bits
 from tests.support.graphs import capture
@@ -110,6 +110,26 @@ def test_graph_replays_with_new_ragged_lengths(on_gpu, batch, queries, width):
     for _ in range(30):
         replay()
         assert torch.equal(picks, first)
+
+
+@pytest.mark.parametrize("late", ["lengths", "table"])
+def test_lengths_or_table_written_by_the_kernel_just_before(on_gpu, late):
+    """Top-k lets the next kernel start before it writes its result, so the score kernel plans on the old values."""
+    (q, weights), keys = batch_of_queries(3, 1, 64, on_gpu), random_keys(300 * 64, on_gpu)
+    cache, table = cache_of(keys), torch.randint(300, (3, 256), dtype=torch.int32, device=on_gpu)
+    lengths = torch.full((3, 1), 256 * 64, dtype=torch.int32, device=on_gpu)
+    written, limit = (lengths, 256 * 64) if late == "lengths" else (table, 300)
+    draws = torch.zeros(3, limit, device=on_gpu)
+
+    def step():
+        topk_indices(draws, written.shape[1], out=written)
+        return paged_indexer_topk(q, cache, weights, lengths, table, 512)
+
+    replay, picks = capture(step)
+    for _ in range(10):
+        draws.normal_()
+        replay()
+        assert_same_picks(picks, expected_picks(q, keys, weights, lengths, table, 512))
 
 
 @pytest.mark.parametrize("power_of_two", [True, False])
