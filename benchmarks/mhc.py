@@ -10,6 +10,7 @@ import torch
 import dsv4_cute
 from benchmarks import harness
 from dsv4_cute.reference import mhc as reference
+from tests.support.compare import assert_rows_close
 
 OPERATIONS = ("mhc_rmsnorm_quantize_nvfp4", "mhc_pre", "mhc_post")
 
@@ -28,6 +29,15 @@ def tensors(result: Any) -> tuple[torch.Tensor, ...]:
     if isinstance(result, dsv4_cute.Nvfp4Tensor):
         return result.codes, result.scales, result.global_scale
     return result if isinstance(result, tuple) else (result,)
+
+
+def check(operation: str, inputs: tuple[torch.Tensor, ...]) -> None:
+    ours, exact = (getattr(module, operation)(*inputs) for module in (dsv4_cute, reference))
+    if isinstance(ours, dsv4_cute.Nvfp4Tensor):  # a few values may round across a tie
+        assert_rows_close(ours.dequantize(), exact.dequantize(), 0.03)
+    else:
+        for have, want in zip(tensors(ours), tensors(exact), strict=True):
+            assert_rows_close(have.flatten(1), want.flatten(1), 4e-3)
 
 
 @functools.cache
@@ -49,6 +59,7 @@ def main() -> None:
     for operation in options.operations:
         for tokens in options.tokens:
             first, ours = arguments(operation, tokens, options.hidden), getattr(dsv4_cute, operation)
+            check(operation, first)
             moved = sum(each.nbytes for each in (*first, *tensors(ours(*first))))  # each input and result once
             copies = harness.copies_to_exceed_l2(moved)
             inputs = [first, *([each.clone() for each in first] for _ in range(copies - 1))]

@@ -9,15 +9,18 @@ import torch
 
 from benchmarks import harness
 from dsv4_cute import quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from dsv4_cute.reference import quantize as reference
+from tests.support.compare import assert_same_bits
+from tests.support.quantized import assert_same_fields
 
-# The quantizer, and how often it must read its input.
-QUANTIZERS: dict[str, tuple[Callable[[torch.Tensor], Any], int]] = {
-    "NVFP4, row scale": (quantize_nvfp4, 1),
-    "NVFP4, tensor scale": (functools.partial(quantize_nvfp4, global_scale="tensor"), 2),
-    "NVFP4, given scale": (functools.partial(quantize_nvfp4, global_scale=0.002), 1),
-    "MXFP4": (quantize_mxfp4, 1),
-    "FP8, groups of 128": (quantize_fp8, 1),
-    "FP8, row scale": (functools.partial(quantize_fp8, group=None), 1),
+# The quantizer, its options, and how often it must read its input.
+QUANTIZERS: dict[str, tuple[Callable[..., Any], dict[str, Any], int]] = {
+    "NVFP4, row scale": (quantize_nvfp4, {}, 1),
+    "NVFP4, tensor scale": (quantize_nvfp4, {"global_scale": "tensor"}, 2),
+    "NVFP4, given scale": (quantize_nvfp4, {"global_scale": 0.002}, 1),
+    "MXFP4": (quantize_mxfp4, {}, 1),
+    "FP8, groups of 128": (quantize_fp8, {}, 1),
+    "FP8, row scale": (quantize_fp8, {"group": None}, 1),
 }
 DEQUANTIZERS = {"NVFP4": quantize_nvfp4, "MXFP4": quantize_mxfp4, "FP8": quantize_fp8}
 
@@ -52,10 +55,13 @@ def main() -> None:
         table.row(name, *times, harness.floor_microseconds(moved) / times[-1], host)
 
     last = inputs[-1][0]
-    for name, (quantize, reads) in QUANTIZERS.items():
+    for name, (function, settings, reads) in QUANTIZERS.items():
+        quantize = functools.partial(function, **settings)
+        assert_same_fields(quantize(last), getattr(reference, function.__name__)(last, **settings))
         report(name, quantize, inputs, reads * last.nbytes + stored_bytes(quantize(last)))
     for name, quantize in DEQUANTIZERS.items():
         quantized = [[quantize(x) for x in each] for each in inputs]
+        assert_same_bits(quantized[-1][0].dequantize(), reference.dequantize(quantized[-1][0]))
         report(f"dequantize {name}", lambda x: x.dequantize(), quantized, last.nbytes + stored_bytes(quantized[-1][0]))
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, DeepseekV4Config, PreTrainedModel
 
 from benchmarks import harness
@@ -85,7 +86,7 @@ def main() -> None:
     backends = BACKENDS[:1] if harness.is_dry_run() else BACKENDS
     modules = {name: [with_backend(layer.mlp.experts, name) for layer in model.model.layers] for name in backends}
 
-    print(f"{arguments.layers} layers of V4-Flash on {harness.card()}")
+    print(f"{arguments.layers} layers of V4-Flash on {harness.card()}, transformers {transformers.__version__}")
     start = time.perf_counter()
     for first_call in expert_calls(modules[OURS], model.config, 1):
         first_call()
