@@ -104,6 +104,7 @@ class MhcQuantize:
             grid=(x.shape[0], 1, 1),
             block=(threads, 1, 1),
             max_number_threads=(MAX_THREADS, 1, 1),
+            min_blocks_per_mp=1,  # or the assembler saves registers by issuing the loads a few at a time
             stream=stream,
             use_pdl=True,
         )
@@ -121,15 +122,17 @@ class MhcQuantize:
         cute.arch.griddepcontrol_launch_dependents()
 
         my_gates = [Float32(gates[token, stream]) for stream in range(self.streams)]
-        loaded = _load_streams(x, token, mine, RUN)
-        keep_loads_together()
-        resident, squares = _mix(loaded, my_gates, weight, mine)
-        resident_amax = abs_max(resident)
-        amax = resident_amax
+        # Columns that do not stay go first, while the registers are still free.
+        squares, amax = Float32(0), Float32(0)
         for column in cutlass.range(mine + sweep, hidden, sweep, unroll=1):
             for half in cutlass.range(column, column + RUN, VECTOR, unroll=1):
                 passing, more = _mix(_load_streams(x, token, half, VECTOR), my_gates, weight, half)
                 squares, amax = squares + more, max_keeping_nan(amax, abs_max(passing))
+        loaded = _load_streams(x, token, mine, RUN)
+        keep_loads_together()
+        resident, resident_squares = _mix(loaded, my_gates, weight, mine)
+        resident_amax = abs_max(resident)
+        squares, amax = squares + resident_squares, max_keeping_nan(amax, resident_amax)
 
         # The norm is the last factor of z and rounding keeps order, so it also scales the largest magnitude exactly:
         # one barrier serves both reductions.

@@ -80,12 +80,13 @@ class QuantizeRows:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        resident = [load_run(source + run * RUN, RUN, run < runs) for run in mine]
-        maxima = [abs_max_of_words(words, self.dtype) for words in resident]
-        amax = fold(max_keeping_nan, maxima)
+        # Runs that do not stay go first, while the registers are still free.
+        amax = Float32(0)
         for run in cutlass.range(overflow, runs, threads, unroll=1):
             amax = max_keeping_nan(amax, abs_max_of_words(load_run(source + run * RUN, RUN), self.dtype))
-        amax = _block_max(amax)
+        resident = [load_run(source + run * RUN, RUN, run < runs) for run in mine]
+        maxima = [abs_max_of_words(words, self.dtype) for words in resident]
+        amax = _block_max(fold(max_keeping_nan, [amax, *maxima]))
 
         scale = nvfp4_global_scale(amax, option) if cutlass.const_expr(self.nvfp4) else fp8_scale(amax, option != 0)
         store_run(row_scales.iterator + row, [scale], thread == 0)
