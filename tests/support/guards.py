@@ -32,6 +32,10 @@ class Guards:
         """A guarded copy of `tensor`, placed as by `empty`."""
         return self.empty(tensor.shape, tensor.dtype, **placement).copy_(tensor)
 
+    def count_changed(self):
+        """How many guard bytes have changed, as a tensor: unlike `check`, this does not wait for the GPU."""
+        return (torch.cat([guard.flatten() for _, guards in self._buffers for guard in guards]) != GUARD).sum()
+
     def check(self):
         for name, guards in self._buffers:
             for place, guard in zip(("before", "between the rows of", "after"), guards, strict=True):

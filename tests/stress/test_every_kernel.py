@@ -1,0 +1,179 @@
+"""Each kernel family and tile plan once or twice on small, ragged shapes: the file to run under compute-sanitizer.
+
+Inputs are made and results compared on the CPU, so a sanitizer has little to watch but our kernels.
+"""
+
+import contextlib
+
+import pytest
+import torch
+
+import dsv4_cute as dc
+from dsv4_cute import compat, jit
+from dsv4_cute.jit.runtime import recording
+from dsv4_cute.ops.gemm_launch import gemm_kernels
+from tests.stress.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from tests.support.compare import assert_rows_close, assert_same_bits
+from tests.support.gemm import MODES, ends_of, error_bound, pack, random_fp4
+from tests.support.indexer import assert_same_picks, cache_of
+from tests.support.quantized import assert_same_fields
+
+CPU = torch.device("cpu")
+# Rows for each expert: one load for each tile plan of the GEMM, which the last test holds.
+LOADS = {"few": [2, 0, 3], "some": [37, 0, 22], "many": [171, 0, 150]}
+DEEP = 1056  # a K that is long enough to split, and ends inside a step
+
+each_load = pytest.mark.parametrize("load", LOADS)
+each_main_loop = pytest.mark.parametrize("portable", [False, True], ids=["default", "portable"])
+
+
+def main_loop(portable):
+    return jit.portable_kernels() if portable else contextlib.nullcontext()
+
+
+def moved(value, device):
+    if isinstance(value, tuple):
+        return tuple(moved(each, device) for each in value)
+    return value.to(device) if hasattr(value, "to") else value
+
+
+def on_both(cuda, operation, *arguments, **options):
+    """The GPU's result and the reference's, both on the CPU."""
+    result = operation(*moved(arguments, cuda), **{name: moved(value, cuda) for name, value in options.items()})
+    return moved(result, CPU), operation(*arguments, **options)
+
+
+def gemm_arguments(mode, load):
+    packed = pack(mode, random_fp4(mode, (3, 336, DEEP), CPU), torch.randn(3, 336))
+    return normal(sum(LOADS[load]) + 3, DEEP, device=CPU), packed, ends_of(LOADS[load], CPU)
+
+
+def moe_arguments(mode, load, hidden=DEEP):
+    tokens = sum(LOADS[load]) // 2
+    ids = integers(0, 2, tokens, 2, device=CPU)
+    ids[0, 0] = -1
+    experts = random_experts(mode, 3, hidden, 160, CPU)[0]
+    return normal(tokens, hidden, device=CPU), experts, ids, torch.rand(tokens, 2)
+
+
+@each_load
+@pytest.mark.parametrize(
+    ("mode", "portable"), [*((mode, False) for mode in MODES), ("nvfp4", True), ("mxfp4-fp8", True)]
+)
+def test_grouped_gemm(cuda, mode, portable, load):
+    arguments = gemm_arguments(mode, load)
+    with main_loop(portable):
+        assert_rows_close(*on_both(cuda, dc.run_grouped_gemm, *arguments), error_bound(mode))
+
+
+@each_load
+@pytest.mark.parametrize(("mode", "portable"), [("nvfp4", False), ("mxfp4-fp8", False), ("mxfp4-fp8", True)])
+def test_moe(cuda, mode, portable, load):
+    with main_loop(portable):
+        result, expected = on_both(cuda, dc.run_moe, *moe_arguments(mode, load))
+    # With FP8, an activation near a midpoint may round the other way: see tests/test_moe.py.
+    assert_rows_close(result, expected, 1 / 8 if mode == "mxfp4-fp8" else 1e-2)
+
+
+def test_compat_gemm(cuda):
+    x, w = dc.quantize_nvfp4(torch.randn(7, 80), 1.0), dc.quantize_nvfp4(torch.randn(2, 48, 80), 1.0)
+    scale_a = compat.assemble_scales_2d_side([x.scales[:3], x.scales[3:]])
+    scale_b = compat.assemble_scales_3d_side(list(w.scales.mT))
+    arguments = x.codes, w.codes.mT, scale_a, scale_b, ends_of([3, 4], CPU)
+    assert_rows_close(*on_both(cuda, compat.run_nvfp4_grouped_gemm, *arguments), 4e-3)
+
+
+@pytest.mark.parametrize(
+    ("quantize", "columns", "option"),
+    [
+        (dc.quantize_nvfp4, 1040, ["row"]),
+        (dc.quantize_nvfp4, 1040, ["tensor"]),
+        (dc.quantize_mxfp4, 1056, []),
+        (dc.quantize_fp8, 1040, [128]),
+        (dc.quantize_fp8, 1040, [None]),
+        (dc.quantize_fp8, 1001, [7]),
+    ],
+)
+def test_quantize_and_dequantize(cuda, quantize, columns, option):
+    result, expected = on_both(cuda, quantize, normal(5, columns, device=CPU), *option)
+    assert_same_fields(result, expected)
+    assert_same_bits(*on_both(cuda, type(expected).dequantize, expected))
+
+
+def test_swizzle(cuda):
+    scales = integers(0, 255, 131, 7, device=CPU, dtype=torch.uint8)
+    flat, expected = on_both(cuda, dc.swizzle_scales, scales)
+    assert_same_bits(flat, expected)
+    assert_same_bits(*on_both(cuda, dc.unswizzle_scales, expected, 131, 7))
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(3, 1040), (131, 272)])
+def test_mhc(cuda, tokens, hidden):
+    X, parameters = normal(tokens, 4, hidden, device=CPU), mhc_parameters(hidden, CPU)
+    results, (z, post, comb) = on_both(cuda, dc.mhc_pre, X, *parameters)
+    for result, expected in zip(results, (z, post, comb), strict=True):
+        assert_rows_close(result.flatten(1), expected.flatten(1), 4e-3)
+    assert_rows_close(*on_both(cuda, dc.mhc_post, z, X, post, comb), 4e-3)
+    result, expected = on_both(cuda, dc.mhc_rmsnorm_quantize_nvfp4, X, post, parameters[3])
+    assert_rows_close(result.dequantize(), expected.dequantize(), 0.05)  # a code at a tie may go the other way
+
+
+@pytest.mark.parametrize(("outputs", "columns"), [(75, 640), (12_301, 128)])
+@pytest.mark.parametrize("everything", [False, True], ids=["plain", "fp8-rows-and-residual"])
+def test_head(cuda, outputs, columns, everything):
+    weight, expected = on_both(cuda, dc.quantize_fp8_weight, normal(outputs, columns, device=CPU), residual=everything)
+    assert_same_fields(weight, expected)
+    x = normal(19, columns, device=CPU)
+    assert_rows_close(*on_both(cuda, dc.fp8_gemv, dc.quantize_fp8(x) if everything else x, expected), 4e-3)
+
+
+@pytest.mark.parametrize(("rows", "columns", "k"), [(3, 1001, 100), (2, 20_011, 513), (1, 70_001, 2048), (270, 301, 9)])
+def test_topk(cuda, rows, columns, k):
+    scores = torch.randn(rows, columns)
+    scores[0] = 1 + torch.arange(columns) % 700 * 2**-23  # a crowded bin
+    bounds = {"starts": integers(0, 9, rows, device=CPU), "ends": integers(columns - 9, columns + 2, rows, device=CPU)}
+    assert_same_bits(*on_both(cuda, dc.topk_indices, scores, k, sorted=True, **bounds))
+
+
+@each_main_loop
+def test_dense_indexer(cuda, portable):
+    (q, weights), keys = whole_queries(11, heads=64, device=CPU), whole_keys(4099, CPU)
+    bounds = {"starts": integers(0, 99, 11, device=CPU), "ends": integers(4000, 4101, 11, device=CPU)}
+    with main_loop(portable):
+        assert torch.equal(*on_both(cuda, dc.indexer_scores, q, keys, weights, **bounds))
+        for budget in 2**17, 2**20:  # the smaller one cuts the keys into chunks
+            options = {"max_workspace_bytes": budget, **bounds}
+            assert_same_picks(*on_both(cuda, dc.indexer_topk, q, keys, weights, 100, **options))
+
+
+@pytest.mark.parametrize(
+    ("queries", "portable"), [(1, False), (2, False), (3, False), (9, False), (1, True), (2, True), (3, True)]
+)
+def test_paged_indexer(cuda, queries, portable):
+    (q, weights), cache = whole_queries(3, queries, heads=64, device=CPU), cache_of(whole_keys(9 * 64, CPU))
+    lengths, table = integers(0, 7 * 64, 3, queries, device=CPU), integers(-1, 9, 3, 7, device=CPU)
+    with main_loop(portable):
+        assert_same_picks(*on_both(cuda, dc.paged_indexer_topk, q, cache, weights, lengths, table, 70, physical=True))
+
+
+def test_store_keys(cuda):
+    def store(cache, keys, slots):
+        dc.store_indexer_keys(cache, keys, slots)
+        return cache
+
+    cache, slots = cache_of(whole_keys(3 * 64, CPU)), torch.tensor([191, -1, 0, 192, 70], dtype=torch.int32)
+    assert_same_bits(*on_both(cuda, store, cache, normal(5, 128, device=CPU), slots))
+
+
+@each_main_loop
+def test_the_loads_reach_every_gemm_plan(portable):
+    meta = torch.device("meta")
+    with main_loop(portable), recording(jit.Gpu("sm_90a", 132)) as launches:
+        plans = gemm_kernels("sm_90a", "mxfp4", "fp8", quantize_out=True)
+        for mode in MODES:
+            plans |= gemm_kernels("sm_90a", *MODES[mode])
+            for load in LOADS:
+                dc.run_grouped_gemm(*moved(gemm_arguments(mode, load), meta), swiglu=V4)
+        for load in LOADS:
+            dc.run_moe(*moved(moe_arguments("mxfp4-fp8", load), meta))
+    assert plans - {spec for spec, _ in launches} == set()

@@ -1,0 +1,154 @@
+"""No operation reads an input before the kernel that writes it has ended.
+
+Our kernels start while their predecessor still runs (programmatic dependent launch). So a slow grouped GEMM, which lets
+its successor start at once, writes zeros over one input at a time, and the operation must see the zeros.
+"""
+
+import functools
+
+import pytest
+import torch
+
+import dsv4_cute as dc
+from dsv4_cute import Fp8Tensor, Fp8Weight, Nvfp4Tensor
+from tests.stress.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from tests.stress.trial import as_bytes
+from tests.support.gemm import ends_of, pack, random_fp4
+from tests.support.graphs import capture
+from tests.support.indexer import cache_of
+
+OUTPUTS, DEPTH = 512, 65_536  # few blocks, so that there is room for the successor, and tens of microseconds each
+
+
+@functools.cache
+def slow_weights(device):
+    return pack("nvfp4", random_fp4("nvfp4", (OUTPUTS, DEPTH), device))
+
+
+def gemm(mode, tokens, device):
+    packed = pack(mode, random_fp4(mode, (2, 128, 1024), device))
+    x, ends = normal(tokens, 1024, device=device), ends_of([tokens // 2] * 2, device)
+    if mode == "nvfp4":
+        return lambda x, ends: dc.run_grouped_gemm(x, packed, ends), [x, ends]
+    x = dc.quantize_fp8(x)
+    return lambda x, scales, ends: dc.run_grouped_gemm(Fp8Tensor(x, scales), packed, ends), [x.values, x.scales, ends]
+
+
+def gemm_of_nvfp4_rows(device):
+    packed, x = pack("nvfp4", random_fp4("nvfp4", (128, 1024), device)), random_fp4("nvfp4", (4, 1024), device)
+    return lambda *fields: dc.run_grouped_gemm(Nvfp4Tensor(*fields), packed), [x.codes, x.scales, x.global_scale]
+
+
+def moe(mode, tokens, device):
+    experts = random_experts(mode, 3, 256, 128, device)[0]
+    inputs = [normal(tokens, 256, device=device), integers(1, 3, tokens, 4, device=device)]
+    inputs += [torch.rand(tokens, 4, device=device), torch.arange(4, device=device) % 3]
+    return lambda x, ids, weights, table: dc.run_moe(x, experts, ids, weights, expert_map=table), inputs
+
+
+def quantizer(quantize, *options, device):
+    return lambda x: quantize(x, *options), [normal(5, 1024, device=device)]
+
+
+def mhc_pre(device):
+    return dc.mhc_pre, [normal(3, 4, 256, device=device), *mhc_parameters(256, device)]
+
+
+def mhc_post(device):
+    gates = [torch.rand(3, 4, device=device), torch.rand(3, 4, 4, device=device)]
+    return dc.mhc_post, [normal(3, 256, device=device), normal(3, 4, 256, device=device), *gates]
+
+
+def mhc_quantize(device):
+    inputs = [normal(3, 4, 256, device=device), torch.rand(3, 4, device=device), normal(256, device=device)]
+    return dc.mhc_rmsnorm_quantize_nvfp4, inputs
+
+
+def head(device):
+    def product(x, x_scales, values, row_scales, residual, steps):
+        return dc.fp8_gemv(
+            Fp8Tensor(x, x_scales), Fp8Weight(values, row_scales, residual=residual, residual_scales=steps)
+        )
+
+    x, w = dc.quantize_fp8(normal(2, 256, device=device)), normal(40, 256, device=device)
+    w = dc.quantize_fp8_weight(w, residual=True)
+    return product, [x.values, x.scales, w.values, w.row_scales, w.residual, w.residual_scales]
+
+
+def bounds(rows, device):
+    return [integers(1, 99, rows, device=device), integers(400, 500, rows, device=device)]
+
+
+def topk(device):
+    def select(scores, starts, ends):
+        return dc.topk_indices(scores, 64, starts=starts, ends=ends, sorted=True)
+
+    return select, [torch.randn(2, 512, device=device), *bounds(2, device)]
+
+
+def dense_indexer(operation, *k, device):
+    def index(q, weights, values, scales, starts, ends):
+        return operation(q, Fp8Tensor(values, scales), weights, *k, starts=starts, ends=ends)
+
+    keys = whole_keys(512, device)
+    return index, [*whole_queries(2, heads=64, device=device), keys.values, keys.scales, *bounds(2, device)]
+
+
+def paged_indexer(device):
+    def index(q, weights, cache, lengths, table):
+        return dc.paged_indexer_topk(q, cache, weights, lengths, table, 64, physical=True)
+
+    inputs = [*whole_queries(2, 1, heads=64, device=device), cache_of(whole_keys(256, device))]
+    return index, [*inputs, bounds(2, device)[1], integers(1, 3, 2, 8, device=device)]
+
+
+def store_keys(device):
+    def store(cache, keys, slots):
+        dc.store_indexer_keys(cache, keys, slots)
+        return cache
+
+    return store, [cache_of(whole_keys(64, device)), normal(1, 128, device=device), integers(1, 63, 1, device=device)]
+
+
+partial = functools.partial
+OPERATIONS = {
+    **{f"gemm-{mode}-{rows}": partial(gemm, mode, rows) for mode in ("nvfp4", "mxfp4-fp8") for rows in (4, 40, 300)},
+    "gemm-of-nvfp4-rows": gemm_of_nvfp4_rows,
+    **{f"moe-{mode}-{rows}": partial(moe, mode, rows) for mode in ("nvfp4", "mxfp4-fp8") for rows in (1, 130)},
+    "nvfp4-row": partial(quantizer, dc.quantize_nvfp4),
+    "nvfp4-tensor": partial(quantizer, dc.quantize_nvfp4, "tensor"),
+    "mxfp4": partial(quantizer, dc.quantize_mxfp4),
+    "fp8": partial(quantizer, dc.quantize_fp8),
+    "fp8-any-group": partial(quantizer, dc.quantize_fp8, 7),
+    "fp8-weight": partial(quantizer, dc.quantize_fp8_weight),
+    "swizzle": partial(quantizer, lambda x: dc.swizzle_scales(x.view(torch.uint8))),
+    "indexer-scores": partial(dense_indexer, dc.indexer_scores),
+    "indexer-topk": partial(dense_indexer, dc.indexer_topk, 64),
+    **{make.__name__: make for make in (mhc_pre, mhc_post, mhc_quantize, head, topk, paged_indexer, store_keys)},
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_an_input_written_by_the_previous_kernel(cuda, name):
+    operation, inputs = OPERATIONS[name](device=cuda)
+    weights, cases = slow_weights(cuda), []
+    for position, tensor in enumerate(inputs):
+        memory = torch.zeros(-(-tensor.nbytes // (2 * OUTPUTS)), OUTPUTS, dtype=torch.bfloat16, device=cuda)
+        late = memory.view(-1).view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+        arguments = [late if index == position else each.clone() for index, each in enumerate(inputs)]
+        cases.append((tensor, memory, late, arguments, as_bytes(operation(*arguments))))
+
+    def stale_reads():
+        counts = []
+        for tensor, memory, late, arguments, expected in cases:
+            late.copy_(tensor)
+            dc.run_grouped_gemm(memory.new_zeros(len(memory), DEPTH), weights, out=memory)
+            counts.append((as_bytes(operation(*arguments)) != expected).sum())
+        return torch.stack(counts)
+
+    replay, wrong_bytes = capture(stale_reads)  # only a graph launches fast enough for the kernels to overlap
+    replay()
+    assert wrong_bytes.tolist() == [0] * len(inputs)
+    # The zeros do change the result, so a stale read would have shown.
+    unchanged = as_bytes(operation(*inputs))
+    assert torch.stack([(expected != unchanged).any() for *_, expected in cases]).all()
