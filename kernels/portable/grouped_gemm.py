@@ -10,7 +10,7 @@ from cutlass import Float32, Int32
 
 from dsv4_cute.kernels.common.gemm.kernel import GroupedGemmBase
 from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
-from dsv4_cute.kernels.common.ptx.gemm_math import mma_sync
+from dsv4_cute.kernels.common.ptx.mma import mma_sync
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices
 
 

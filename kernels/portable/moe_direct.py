@@ -3,8 +3,7 @@
 Between them lie the activations in bf16, a row for each slot. Of a token's slots with one expert, the first has it.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -13,25 +12,12 @@ from cutlass import BFloat16, Float16, Float32, Int32, Uint8, select_
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.direct_gemm import MOST_SLOTS, TOKENS, Choices, DirectGemm, Weights
 from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, prefetch_map
-from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan
-from dsv4_cute.kernels.common.ptx.gemm_math import logistic_base2, min_keeping_nan
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
 from dsv4_cute.kernels.common.ptx.streaming import wait_for_copies
 from dsv4_cute.kernels.common.ptx.words import split_index
+from dsv4_cute.kernels.common.swiglu import Activation, swiglu
 
 WEIGHT_TYPES = (Float32, BFloat16, Float16)
-
-
-class Activation(NamedTuple):
-    limit: Float32
-    gate_limit: Float32
-    alpha: Float32
-    up_offset: Float32
-
-    def apply(self, gate: Float32, up: Float32) -> Float32:
-        gate = min_keeping_nan(gate, self.gate_limit)
-        up = max_keeping_nan(min_keeping_nan(up, self.limit), -self.limit) + self.up_offset
-        return gate * logistic_base2(gate * (self.alpha * -math.log2(math.e))) * up
 
 
 class GateUp(DirectGemm):
@@ -69,13 +55,19 @@ class GateUp(DirectGemm):
         stream: Any,
     ) -> None:
         routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
-        swiglu = Activation(limit, gate_limit, alpha, up_offset)
-        kernel = self.kernel(x, Weights(data, factors), routing, out, swiglu, ahead)
+        activation = Activation(limit, gate_limit, alpha, up_offset)
+        kernel = self.kernel(x, Weights(data, factors), routing, out, activation, ahead)
         kernel.launch(**self.launch_options(blocks, stream), use_pdl=True)
 
     @cute.kernel
     def kernel(
-        self, x: cute.Tensor, weights: Weights, routing: ExpertIds, out: cute.Tensor, swiglu: Activation, ahead: Int32
+        self,
+        x: cute.Tensor,
+        weights: Weights,
+        routing: ExpertIds,
+        out: cute.Tensor,
+        activation: Activation,
+        ahead: Int32,
     ) -> None:
         experts, slabs, steps, _ = weights.data.shape
         strips, warp = slabs * self.strips_in_a_slab, cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -125,7 +117,7 @@ class GateUp(DirectGemm):
                     gate = total[i] * gate_factor + gate_bias
                     up = total[2 + i] * up_factor + up_bias
                     if (slots[i] != DROPPED) & (column < out.shape[1]):
-                        out[slots[i], column] = BFloat16(swiglu.apply(gate, up))
+                        out[slots[i], column] = BFloat16(swiglu(gate, up, activation))
             rank, strip = next_rank, next_strip
 
 

@@ -8,7 +8,6 @@ Tokens are the MMA's M side, so a token is a lane of tensor memory, and one thre
 Each stage and each accumulator has a `full` and an `empty` barrier. Both sides count their uses of a ring: a *turn*.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import cutlass
@@ -30,10 +29,10 @@ from dsv4_cute.kernels.common.fp4_tiles import (
 )
 from dsv4_cute.kernels.common.gemm.schedule import BAND, divide
 from dsv4_cute.kernels.common.ptx import tcgen05
-from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan
-from dsv4_cute.kernels.common.ptx.gemm_math import logistic_base2, min_keeping_nan, pack_16_bit
+from dsv4_cute.kernels.common.ptx.gemm_math import pack_16_bit
 from dsv4_cute.kernels.common.ptx.shared_memory import cache_policy, copy_bulk, load_shared
 from dsv4_cute.kernels.common.ptx.words import load_words, store_words
+from dsv4_cute.kernels.common.swiglu import Activation, swiglu
 
 EPILOGUE_THREADS = TILE_ROWS
 LOADER_WARP, MMA_WARP, THREADS = 4, 5, 192
@@ -61,10 +60,7 @@ class Output(NamedTuple):
     zero_tail: Int32
     fp16: Int32
     has_swiglu: Int32
-    limit: Float32
-    gate_limit: Float32
-    alpha: Float32
-    up_offset: Float32
+    activation: Activation
 
 
 class Tile(NamedTuple):
@@ -157,7 +153,8 @@ class Fp4GemmBase:
         up_offset: Float32,
         stream: Any,
     ) -> None:
-        output = Output(out, row_factors, factors, zero_tail, fp16, has_swiglu, limit, gate_limit, alpha, up_offset)
+        activation = Activation(limit, gate_limit, alpha, up_offset)
+        output = Output(out, row_factors, factors, zero_tail, fp16, has_swiglu, activation)
         self.kernel(Operands(schedule, codes, scales, weights), output).launch(
             grid=(blocks, 1, 1),
             block=(THREADS, 1, 1),
@@ -316,16 +313,10 @@ def store_results(gates: list[Any], ups: list[Any], out: Output, row: Int32, col
     width = out.values.shape[1]
     to = out.values.iterator + Int64(row) * width + column
     if out.has_swiglu != 0:
-        store_run(to, [swiglu(gates[i], ups[i], out) for i in range(len(gates))], width - column, out.fp16)
+        store_run(to, [swiglu(gates[i], ups[i], out.activation) for i in range(len(gates))], width - column, out.fp16)
     else:
         store_run(to, gates, (width >> 1) - column, out.fp16)
         store_run(to + (width >> 1), ups, (width >> 1) - column, out.fp16)
-
-
-def swiglu(gate: Float32, up: Float32, out: Output) -> Float32:
-    gate = min_keeping_nan(gate, out.gate_limit)
-    up = max_keeping_nan(min_keeping_nan(up, out.limit), -out.limit) + out.up_offset
-    return gate * logistic_base2(gate * (out.alpha * -math.log2(math.e))) * up
 
 
 def store_run(to: cute.Pointer, values: list[Any], room: Int32, fp16: Int32) -> None:

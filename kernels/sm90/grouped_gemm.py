@@ -14,7 +14,15 @@ from dsv4_cute.kernels.common.ptx.inline import effect
 
 
 class GroupedGemm(GroupedGemmBase):
-    def __init__(self, overlap_from: int = 999, batch: int = 4, piece: int = 96, ahead: int = 0, pin: bool = True, **settings: Any) -> None:
+    def __init__(
+        self,
+        overlap_from: int = 999,
+        batch: int = 4,
+        piece: int = 96,
+        ahead: int = 0,
+        pin: bool = True,
+        **settings: Any,
+    ) -> None:
         super().__init__(**settings)
         self.overlap_from = overlap_from
         self.batch = batch
@@ -78,7 +86,7 @@ class GroupedGemm(GroupedGemmBase):
             for s in range(len(units)):
                 step_sums = cute.make_rmem_tensor(len(tokens) // 2, Float32)
                 if self.pin and (first or s):
-                    effect('{.reg .pred p; setp.eq.s32 p, $0, $1; @p trap;}', stage, 100 + first + s)
+                    effect("{.reg .pred p; setp.eq.s32 p, $0, $1; @p trap;}", stage, 100 + first + s)
                 self._start(len(tokens), step_sums, weights[s], self.panels(stage, split) + first * PANEL_BYTES, 0)
                 if s + 1 < len(units) and first == 0:
                     weights[s + 1] = self.decode(*units[s + 1], 0, 4)

@@ -16,7 +16,7 @@ from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES, GAIN, SLAB_COLUMN
 from dsv4_cute.kernels.common.gemm.ring import CONSUMERS_BARRIER, GROUP_BARRIERS, Ring, Tile
 from dsv4_cute.kernels.common.gemm.tiling import GROUP_SLABS, MAXIMA_BYTES, ROUND, SHEET_BYTES
 from dsv4_cute.kernels.common.ptx.floats import absolute, max_keeping_nan, unpack_pair
-from dsv4_cute.kernels.common.ptx.gemm_math import logistic_base2, min_keeping_nan, pack_16_bit
+from dsv4_cute.kernels.common.ptx.gemm_math import pack_16_bit
 from dsv4_cute.kernels.common.ptx.shared_memory import (
     load_shared,
     send_word,
@@ -24,6 +24,7 @@ from dsv4_cute.kernels.common.ptx.shared_memory import (
     store_matrices_transposed,
     store_shared,
 )
+from dsv4_cute.kernels.common.swiglu import Activation, swiglu
 
 
 class Output(NamedTuple):
@@ -33,10 +34,7 @@ class Output(NamedTuple):
     has_row_factors: Int32
     fp16: Int32
     has_swiglu: Int32
-    limit: Float32
-    gate_limit: Float32
-    alpha: Float32
-    up_offset: Float32
+    activation: Activation
 
 
 def _sheet_offset(token: Any, chunk: Any) -> Any:
@@ -104,7 +102,7 @@ class Epilogue:
         data: Int32,
         slab: Int32,
         serial: Int32,
-        swiglu: cutlass.Constexpr,
+        gated: cutlass.Constexpr,
     ) -> None:
         """Each round, the warps write 32 tokens as columns of sheets, and then read them back as rows.
 
@@ -121,7 +119,7 @@ class Epilogue:
             if number * ROUND < tile.rows:
                 sheets = data + t.sheets_at + slab * slab_bytes + number % 2 * (slab_bytes // 2)
                 for s in cutlass.range_constexpr(t.slabs_per_group):
-                    halves = self._finish(sums[None, s], number, factors[s], out, swiglu)
+                    halves = self._finish(sums[None, s], number, factors[s], out, gated)
                     for half in cutlass.range_constexpr(len(halves)):
                         to = sheets + s * slab_bytes + half * SHEET_BYTES + _sheet_offset(thread & 31, thread >> 5)
                         store_matrices_transposed(to, halves[half])
@@ -129,7 +127,7 @@ class Epilogue:
 
                 mine = sheets + _sheet_offset(thread >> 2, thread & 3)
                 chunks = [
-                    [load_shared(mine + s * slab_bytes + half * SHEET_BYTES, 4) for half in range(1 if swiglu else 2)]
+                    [load_shared(mine + s * slab_bytes + half * SHEET_BYTES, 4) for half in range(1 if gated else 2)]
                     for s in range(t.slabs_per_group)
                 ]
                 token = number * ROUND + (thread >> 2)
@@ -138,21 +136,18 @@ class Epilogue:
                 else:
                     self._store(chunks, out, tile, slab, token)
 
-    def _finish(self, sums: cute.Tensor, number: int, factors: list[Any], out: Output, swiglu: bool) -> list[list[Any]]:
+    def _finish(self, sums: cute.Tensor, number: int, factors: list[Any], out: Output, gated: bool) -> list[list[Any]]:
         """One round of one slab, as four packed 8 x 8 matrices for each half of the result."""
         gate_factor, gate_bias, up_factor, up_bias = factors
         gain = GAIN[self.tiling.layout]
         gate_factor, up_factor = gate_factor * gain, up_factor * gain
-        exponent = out.alpha * -math.log2(math.e)
-        halves: list[list[Any]] = [[] for _ in range(1 if swiglu else 2)]
+        halves: list[list[Any]] = [[] for _ in range(1 if gated else 2)]
         for eight in range(number * 4, min(number * 4 + 4, self.tiling.width // 8)):
             gates = [sums[4 * eight + i] * gate_factor + gate_bias for i in (0, 1)]
             ups = [sums[4 * eight + i] * up_factor + up_bias for i in (2, 3)]
             results = [gates, ups]
-            if swiglu:
-                gates = [min_keeping_nan(gate, out.gate_limit) for gate in gates]
-                ups = [max_keeping_nan(min_keeping_nan(up, out.limit), -out.limit) + out.up_offset for up in ups]
-                results = [[gate * logistic_base2(gate * exponent) * up for gate, up in zip(gates, ups, strict=True)]]
+            if gated:
+                results = [[swiglu(gate, up, out.activation) for gate, up in zip(gates, ups, strict=True)]]
             for half, (first, second) in zip(halves, results, strict=True):
                 half.append(pack_16_bit(first, second, out.fp16))
         return [half + [Int32(0)] * (4 - len(half)) for half in halves]

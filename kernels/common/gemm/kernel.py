@@ -19,6 +19,7 @@ from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up
 from dsv4_cute.kernels.common.gemm.tiling import ROUND, Tiling
 from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_e4m3
 from dsv4_cute.kernels.common.ptx.shared_memory import fence_before_async_copy, load_shared, store_global
+from dsv4_cute.kernels.common.swiglu import Activation
 
 # Consumer warpgroups to the registers of a producer thread and of a consumer thread.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
@@ -74,8 +75,8 @@ class GroupedGemmBase:
         atom, x_boxes = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), x, box, box.outer.shape)
         offsets = Offsets(ends, words_each_end, weights.shape[0], x.shape[0])
         inputs = Inputs(x_boxes, row_scales, weights, factors, offsets, settled_ends)
-        activation = has_swiglu, limit, gate_limit, alpha, up_offset
-        output = Output(out, out_scales, row_scales, has_row_factors, fp16, *activation)
+        activation = Activation(limit, gate_limit, alpha, up_offset)
+        output = Output(out, out_scales, row_scales, has_row_factors, fp16, has_swiglu, activation)
         self.kernel(atom, inputs, output, zero_tail).launch(
             grid=(blocks, 1, 1),
             block=(128 * t.groups + 128, 1, 1),

@@ -1,6 +1,6 @@
 """The packed weights' layout, shared by the packer and the kernels. Plain Python.
 
-A *slab* is the 64 weight rows of one warpgroup: 32 from the first half of N (gate) and the same 32 from the second (up).
+A *slab* is the 64 weight rows of one warpgroup: 32 from the first half of N (gate), the same 32 from the second (up).
 Warp w holds gate rows 8w to 8w + 7 in fragment rows 0-7 and their up rows in 8-15, so one thread has both.
 A *step* is 128 columns. One step of one slab is contiguous: its codes, then its scales, in the order threads read them.
 """

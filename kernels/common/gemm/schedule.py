@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from dsv4_cute.kernels.common.ptx.shared_memory import load_past_l1, load_shared, store_shared
+from dsv4_cute.kernels.common.ptx.words import split_index
 
 BAND = 8  # row tiles that pass over all the weights together, so that a wave's rows and weights both stay in L2
 
@@ -37,7 +38,7 @@ class Survey(NamedTuple):
 
 def divide(a: Any, b: Any) -> Int32:
     """For values that are not negative: the signed `//` pays for rounding towards minus infinity."""
-    return Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
+    return Int32(a) if isinstance(b, int) and b == 1 else split_index(Int32(a), b)[0]
 
 
 def divide_up(a: Any, b: Any) -> Int32:
@@ -64,7 +65,9 @@ def _load_end(offsets: Offsets, expert: Int32) -> tuple[Int32, Int32]:
 
 def _clamp_end(offsets: Offsets, low: Int32, top: Int32) -> Int32:
     fits = (low >= 0) & ((top == 0) | (offsets.words_each == 1))
-    return Int32(cutlass.select_(top < 0, Int32(0), cutlass.select_(fits, cutlass.min(low, offsets.rows), offsets.rows)))
+    return Int32(
+        cutlass.select_(top < 0, Int32(0), cutlass.select_(fits, cutlass.min(low, offsets.rows), offsets.rows))
+    )
 
 
 @cute.jit

@@ -82,7 +82,7 @@ class Tiling:
     def row_scale_bytes(self) -> int:
         return _round_up(self.width, 32) * 4 if self.fp8 else 0
 
-    # An epilogue stage: factors, the sums of the other K splits or else FP8 maxima, and two rounds of sheets for each slab.
+    # An epilogue stage: factors, the other K splits' sums or else FP8 maxima, and two rounds of sheets for each slab.
 
     @property
     def partials_at(self) -> int:

@@ -1,12 +1,11 @@
 """The grouped GEMM's arithmetic: packed FP4 weights to MMA operands, and fp32 sums to 16-bit results."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Float32, Int32
 
 from dsv4_cute.kernels.common.gemm.layout import BF16_FIELD, SPARE_BITS, SPREAD
-from dsv4_cute.kernels.common.ptx.inline import effect, pure
+from dsv4_cute.kernels.common.ptx.inline import pure
 
 _BOTH_HALVES = 0x10001
 
@@ -43,16 +42,6 @@ def decode_to_e4m3(codes: Any, levels: Any, byte: int) -> list[Any]:
     selectors = codes & 0x77777777
     text = "{.reg .b32 m; prmt.b32 m, $1, $2, $3; lop3.b32 $0, $4, 0x80808080, m, 0xEA;}"
     return [pure(text, Int32, *table, selectors, codes), pure(text, Int32, *table, selectors >> 16, codes * 16)]
-
-
-def mma_sync(sums: Sequence[Any], a: Sequence[Any], b: Sequence[Any], fp8: bool) -> list[Any]:
-    """sums + a b for 16 weight rows, 8 tokens and 32 bytes of K."""
-    shape, kind = ("m16n8k32", "e4m3") if fp8 else ("m16n8k16", "bf16")
-    text = (
-        f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 "
-        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    )
-    return effect(text, *a, *b, *sums, results=[Float32] * 4)
 
 
 def min_keeping_nan(a: Any, b: Any) -> Any:

@@ -6,26 +6,22 @@ from typing import Any
 from cutlass import Int32, Int64
 
 from dsv4_cute.kernels.common.ptx.inline import effect, pure
-
-
-def _vector(first: int, count: int) -> tuple[str, str]:
-    """The type suffix and the operand list for `count` words."""
-    return f".v{count}.b32" if count > 1 else ".b32", "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+from dsv4_cute.kernels.common.ptx.words import vector_operands
 
 
 def load_shared(address: Any, count: int, kind: Any = Int32) -> list[Any]:
-    suffix, words = _vector(0, count)
+    suffix, words = vector_operands(0, count)
     loaded = effect(f"ld.shared{suffix} {words}, [${count}];", address, results=[kind] * count)
     return loaded if count > 1 else [loaded]
 
 
 def store_shared(address: Any, values: Sequence[Any]) -> None:
-    suffix, words = _vector(1, len(values))
+    suffix, words = vector_operands(1, len(values))
     effect(f"st.shared{suffix} [$0], {words};", address, *values)
 
 
 def store_global(address: Any, values: Sequence[Any]) -> None:
-    suffix, words = _vector(1, len(values))
+    suffix, words = vector_operands(1, len(values))
     effect(f"st.global{suffix} [$0], {words};", address, *values)
 
 

@@ -40,10 +40,7 @@ def named_plan(name: str, layout: str, quantize_out: bool, shared_bytes: int, wg
     settings = _shape(name, layout == "mxfp4_fp8", wgmma)
     settings |= {"layout": layout, "quantize_out": quantize_out, "shared_kib": shared_bytes // 1024}
     kernel = "sm90.grouped_gemm.GroupedGemm" if wgmma else "portable.grouped_gemm.GroupedGemm"
-    return Plan(
-        kernel_spec(kernel, **settings),
-        Tiling(**{k: v for k, v in settings.items() if k not in ("batch", "overlap_from")}),
-    )
+    return Plan(kernel_spec(kernel, **settings), Tiling(**settings))
 
 
 @functools.lru_cache(maxsize=4096)

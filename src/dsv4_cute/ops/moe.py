@@ -167,7 +167,12 @@ def launch_experts(experts: Experts, buffers: Buffers, expected_rows: int) -> No
         expected_rows=expected_rows,
         zero_tail=False,
     )
-    launch_gemm(activations, scales, experts.down, ends, None, results, expected_rows=expected_rows, zero_tail=False)
+    launch_gemm(
+        *(activations, scales, experts.down, ends, None, results),
+        expected_rows=expected_rows,
+        zero_tail=False,
+        settled_ends=True,
+    )
 
 
 def expected_rows(experts: Experts, topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> int:
