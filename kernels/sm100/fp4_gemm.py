@@ -237,7 +237,7 @@ class Fp4GemmBase:
             self.accumulators.wait_empty(tile_turn)
             for step in cutlass.range(steps, unroll=1):
                 self.stages.wait_full(turn)
-                self.cores.fence_after_sync()
+                self.cores.fence_after_sync()  # at step 0, also for the wait on the accumulator
                 self.multiply_step(sums, tensor_memory, self.stages.slot(turn), step)
                 self.cores.commit(self.stages.empty(turn).toint())
                 turn += 1

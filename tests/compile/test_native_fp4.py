@@ -36,6 +36,42 @@ def test_it_fits_shared_and_tensor_memory():
     assert STAGE_BYTES % 1024 == STEP_BYTES % 1024 == 0  # the swizzle's period: no descriptor has a base offset
 
 
+EVENTS = {
+    "tcgen05.alloc": "allocate",
+    "tcgen05.relinquish_alloc_permit": "relinquish",
+    "tcgen05.dealloc": "free",
+    "tcgen05.fence::before_thread_sync": "before",
+    "tcgen05.fence::after_thread_sync": "after",
+    "tcgen05.cp": "copy",
+    "tcgen05.mma": "multiply",
+    "tcgen05.commit": "commit",
+    "tcgen05.ld": "load",
+    "tcgen05.wait::ld": "loaded",
+    "mbarrier.try_wait": "wait",
+    "mbarrier.arrive": "arrive",
+    "bar.sync": "sync",
+}
+
+
+def test_each_handover_of_tensor_memory_has_its_fences(tmp_path):
+    """The emulation cannot miss a fence, and the hardware might do so only once in a long while."""
+    from dsv4_cute.jit.compiler import compile_kernel
+
+    compile_kernel(NATIVE_GEMMS["sm_100a"], "sm_100a", tmp_path, keep_assembly=True)
+    ptx = next(tmp_path.glob("*.ptx")).read_text()
+    events = " ".join(EVENTS[name] for name in re.findall("|".join(map(re.escape, EVENTS)), ptx))
+    for handover in (
+        "allocate relinquish before sync after",
+        "wait after " + "copy " * 8 + "multiply " * 4 + "commit",
+        "wait after load loaded load loaded",
+        "before arrive",
+        "before sync after free",
+    ):
+        assert handover in events
+    assert events.count("commit") == 2  # one frees a stage, and one hands over the sums
+    assert re.search(r"\.extern \.shared \.align 1024 ", ptx)  # the swizzle's period
+
+
 def tcgen05_instructions(ptx):
     """Each one's name and operands, in straight-line PTX whose registers all hold constants."""
     values, found = {}, []
