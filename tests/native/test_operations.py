@@ -76,6 +76,15 @@ def test_nvfp4_rows_are_used_as_they_are_in_any_view_and_with_any_sign(device, g
     assert_rows_close(out, exact_gemm("nvfp4", x, weights, counts, bias), 4e-3)
 
 
+def test_every_pair_of_scales_multiplies_exactly(device):
+    """Zeros and subnormals too, which the quantizer never makes. A product of two has 8 bits, as bf16 does."""
+    scales = torch.tensor([*range(0x7F), 0x80], dtype=torch.uint8)[:, None]
+    values = scales.view(torch.float8_e4m3fn).float()
+    x = Nvfp4Tensor(torch.full((128, 8), 0x22, dtype=torch.uint8), scales, 1.0).to(device)  # every code is 1.0
+    y = run_grouped_gemm(x, pack_weights(x, compute="fp4"))
+    assert torch.equal(y.cpu().float(), 16 * values * values.T)
+
+
 def test_nan_stays_in_its_row(device):
     x, _, _, packed = problem([3, 4], 32, 64, device)
     ends, others = ends_of([3, 4], device), [0, 1, 3, 4, 5, 6]
