@@ -20,7 +20,7 @@ LOADS = ("token", "2", "16", "64", "256", "1024")
 
 class Mode(NamedTuple):
     compute: str
-    bytes_per_weight: float
+    bytes_per_weight: float  # as we pack them
     tensor_core_type: torch.dtype
     error_bound: float  # for each row, without SwiGLU
 
@@ -28,7 +28,7 @@ class Mode(NamedTuple):
 MODES = {
     "nvfp4": Mode("bf16", 1 / 2 + 1 / 16, torch.bfloat16, 4e-3),
     "mxfp4": Mode("bf16", 1 / 2 + 1 / 32, torch.bfloat16, 4e-3),
-    "mxfp4-fp8": Mode("fp8", 1 / 2 + 1 / 32, torch.float8_e4m3fn, 6e-3),  # rows arrive as FP8, a scale for each 128
+    "mxfp4-fp8": Mode("fp8", 1 / 2 + 1 / 64, torch.float8_e4m3fn, 6e-3),  # rows arrive as FP8, a scale for each 128
 }
 SWIGLU_ERROR_BOUND = 6e-3
 

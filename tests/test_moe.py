@@ -1,5 +1,6 @@
 """The expert layer, against a float64 layer that is computed expert by expert from the quantized weights."""
 
+import collections
 import functools
 import random
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from tests.support.gemm import exact_rows, exact_values, pack
 from tests.support.graphs import capture
 
 MODES = ["nvfp4", "mxfp4", "mxfp4-fp8"]
-EACH_PATH = [7, 21]  # up to 8 tokens are not sorted
+EACH_PATH = [2, 7, 21]  # up to 8 tokens are not sorted, or 2 with FP8
 V4 = SwiGLU(10.0)
 BOUND = 1e-2
 # With FP8 the oracle rounds the activations too, and one near a midpoint may go the other way. That is a step of up to
@@ -39,14 +40,14 @@ class Layer(NamedTuple):
         def rounded(rows):
             return exact_rows("mxfp4-fp8", rows if rows.itemsize == 2 else rows.bfloat16()) if fp8 else rows.double()
 
-        members = [[] for _ in self.down]
+        members = collections.defaultdict(list)
         table = None if expert_map is None else dict(enumerate(expert_map.tolist()))
         for slot, expert in enumerate(ids.flatten().tolist()):
             local = expert if table is None else table.get(expert, -1)
-            if 0 <= local < len(members):
+            if 0 <= local < len(self.down):
                 members[local].append(slot)
         total, rows = torch.zeros_like(x, dtype=torch.float64), rounded(x)
-        for expert, slots in enumerate(members):
+        for expert, slots in sorted(members.items()):
             slots = torch.tensor(slots, dtype=torch.int64, device=x.device)
             tokens = slots // ids.shape[1]
             first, second = (0 if bias is None else bias[expert] for bias in self.biases)
@@ -202,13 +203,16 @@ def test_shards_sum_to_the_whole_layer(device, intermediate, tokens):
 def test_nan_stays_in_its_row(device, mode, tokens):
     layer = make_layer(device, mode)
     x, ids, weights = draw(layer, tokens, everywhere=6)
-    ids[[4, 6], 0] = 1
+    row = tokens // 2
+    ids[row, 0] = 1
     clean = run_moe(x, layer.experts, ids, weights)
-    x[4, 200], weights[6, 0] = torch.nan, torch.nan
-    out = run_moe(x, layer.experts, ids, weights, workspace=poisoned_workspace(layer.experts, tokens, 3))
-    assert out[[4, 6]].isnan().all()
-    out[[4, 6]] = clean[[4, 6]]
-    assert_same_bits(out, clean)
+    bad_x, bad_weights = x.clone(), weights.clone()
+    bad_x[row, 200], bad_weights[row, 0] = torch.nan, torch.nan
+    for rows, shares in (bad_x, weights), (x, bad_weights):
+        out = run_moe(rows, layer.experts, ids, shares, workspace=poisoned_workspace(layer.experts, tokens, 3))
+        assert out[row].isnan().all()
+        out[row] = clean[row]
+        assert_same_bits(out, clean)
 
 
 @pytest.mark.parametrize("tokens", EACH_PATH)
@@ -425,11 +429,11 @@ def test_one_expert_from_matrices(device, tokens):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
 def test_at_most_four_launches_of_listed_kernels(mode, arch):
     experts = make_layer(torch.device("cpu"), mode).experts.to("meta")
-    for tokens in 1, 8, 9, 128, 129, 8191:
+    for tokens in 1, 2, 3, 8, 9, 128, 129, 8191:
         with recording(jit.Gpu(arch, 132)) as launches:
             x, ids, weights = draw(Layer(experts, None, None, ()), tokens)
             run_moe(x, experts, ids, weights)
-        assert len(launches) == (2 if tokens <= 8 else 4)
+        assert len(launches) == (2 if tokens <= (2 if experts.compute == "fp8" else 8) else 4)
         assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, tokens)
 
 

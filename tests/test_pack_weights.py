@@ -56,7 +56,8 @@ def test_a_block_of_zeros_does_not_set_its_rows_range():
 @pytest.mark.parametrize("mode", MODES)
 def test_the_result_is_no_larger_than_its_source_and_8_bytes_a_row(mode):
     weights = ones(mode, 2, 128, "cpu")
-    assert pack(mode, weights).nbytes == weights.codes.nbytes + weights.scales.nbytes + 8 * 2 * 128
+    scale_bytes = weights.scales.nbytes // (2 if mode == "mxfp4-fp8" else 1)
+    assert pack(mode, weights).nbytes == weights.codes.nbytes + scale_bytes + 8 * 2 * 128
 
 
 @pytest.mark.parametrize(("mode", "byte"), [("nvfp4", 0x7F), ("nvfp4", 0xFF), ("nvfp4", 0x81), ("mxfp4", 0xFF)])

@@ -19,14 +19,21 @@ from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, local_expert
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.gemm.layout import CODE_BYTES, GAIN, STEP, STEP_BYTES
 from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
-from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_e4m3
+from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_fp8, fp8_level
 from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, prefetch_bulk, store_shared
-from dsv4_cute.kernels.common.ptx.streaming import copy_or_clear, e4m3_to_fp16, stream_words, wait_for_copies
+from dsv4_cute.kernels.common.ptx.streaming import (
+    copy_or_clear,
+    e4m3_to_fp16,
+    e5m2_to_fp16,
+    stream_words,
+    wait_for_copies,
+)
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, keep_loads_together, widen
 
 LANES = 32
+WARPS = 16  # two blocks fill an SM, so blocks that start early cannot crowd on some SMs
 TOKENS = 8
 TILE_COLUMNS = 8
 MOST_SLOTS = 2 * LANES
@@ -59,15 +66,13 @@ class Shared(NamedTuple):
 
 
 class DirectGemm:
-    def __init__(self, layout: str, dtype: str, warps: int, tiles: int, resident: int) -> None:
-        """`dtype` is that of the layer's input and output. `resident` blocks fit on an SM."""
+    def __init__(self, layout: str, dtype: str, tiles: int) -> None:
+        """`dtype` is that of the layer's input and output."""
         self.fp8 = layout == "mxfp4_fp8"
         self.unit_bytes = STEP_BYTES[layout]
         self.gain = GAIN[layout]
         self.dtype = FLOAT_TYPES[dtype]
-        self.warps = warps
         self.tiles = tiles
-        self.resident = resident
         self.columns = tiles * TILE_COLUMNS  # of a strip, in each half of N
         self.strips_in_a_slab = _TILES_IN_A_SLAB // tiles
 
@@ -76,17 +81,17 @@ class DirectGemm:
         return tensor(Uint8, experts, size(), size(), self.unit_bytes), tensor(Float32, experts, size())
 
     def launch_options(self, blocks: Int32, stream: Any) -> dict[str, Any]:
-        shape = {"grid": (blocks, 1, 1), "block": (self.warps * LANES, 1, 1)}
+        shape = {"grid": (blocks, 1, 1), "block": (WARPS * LANES, 1, 1)}
         # Both kernels ask for the same split of L1, so that an SM can hold them together.
-        return shape | {"min_blocks_per_mp": self.resident, "preferred_smem_carveout": 57, "stream": stream}
+        return shape | {"min_blocks_per_mp": 2, "preferred_smem_carveout": 57, "stream": stream}
 
     def allocate(self, allocator: Any) -> Shared:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        sums = allocator.allocate_tensor(Float32, cute.make_layout((4, LANES, self.tiles, self.warps)), 16)
-        panels = allocator.allocate_tensor(Uint8, cute.make_layout((TOKENS * _PANEL_ROW, self.warps)), 16)
-        factors = allocator.allocate_tensor(Uint8, cute.make_layout((self.columns * 16, self.warps)), 16)
-        bitmap = allocator.allocate_tensor(Int32, cute.make_layout((LANES, self.warps)))[None, warp]
-        chosen = allocator.allocate_tensor(Int32, cute.make_layout((MOST_SLOTS, self.warps)))[None, warp]
+        sums = allocator.allocate_tensor(Float32, cute.make_layout((4, LANES, self.tiles, WARPS)), 16)
+        panels = allocator.allocate_tensor(Uint8, cute.make_layout((TOKENS * _PANEL_ROW, WARPS)), 16)
+        factors = allocator.allocate_tensor(Uint8, cute.make_layout((self.columns * 16, WARPS)), 16)
+        bitmap = allocator.allocate_tensor(Int32, cute.make_layout((LANES, WARPS)))[None, warp]
+        chosen = allocator.allocate_tensor(Int32, cute.make_layout((MOST_SLOTS, WARPS)))[None, warp]
         bitmap[cute.arch.lane_idx()] = 0
         cute.arch.sync_warp()
         return Shared(sums, bitmap, chosen, *(Int32(part[None, warp].iterator.toint()) for part in (panels, factors)))
@@ -202,12 +207,14 @@ class DirectGemm:
     def _multiply_block(
         self, sums: list[Float32], codes: list[Int32], levels: list[Int32], block: int, b: list[Int32]
     ) -> list[Float32]:
-        """Add 32 columns. FP8 goes through fp16, as Hopper's mma.sync would anyway, so that B is converted once."""
+        """Add 32 columns. FP8 goes through fp16, as Hopper's mma.sync would anyway: E5M2 is the high byte of one."""
         if self.fp8:
-            gate, up = (decode_to_e4m3(codes[2 * block + i], levels[block // 2], block % 2 * 2 + i) for i in range(2))
+            gate, up = (
+                decode_to_fp8(codes[2 * block + i], fp8_level(levels[0], block, i), e5m2=True) for i in range(2)
+            )
         for half in range(2):
             if self.fp8:
-                gates, ups = e4m3_to_fp16(gate[half]), e4m3_to_fp16(up[half])
+                gates, ups = e5m2_to_fp16(gate[half]), e5m2_to_fp16(up[half])
                 sums = mma_sync_fp16(sums, [gates[0], ups[0], gates[1], ups[1]], b[2 * half : 2 * half + 2])
             else:
                 level = (2 * block + half) * len(levels) // 4
@@ -255,5 +262,5 @@ class DirectGemm:
 
     def total(self, shared: Shared, tile: Int32) -> Any:
         """This lane's four sums of a tile, over all the warps."""
-        parts = [shared.sums[None, cute.arch.lane_idx(), tile, warp].load() for warp in range(self.warps)]
+        parts = [shared.sums[None, cute.arch.lane_idx(), tile, warp].load() for warp in range(WARPS)]
         return sum(parts[1:], parts[0])

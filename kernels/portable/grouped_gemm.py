@@ -21,14 +21,14 @@ class GroupedGemm(GroupedGemmBase):
     ) -> None:
         t = self.tiling
         stage, phase = self.ring.place(turn)
-        for _ in cutlass.range(stages, unroll=1):
+        for now in cutlass.range(turn, turn + stages, unroll=1):
             self.ring.wait_full(stage, phase)
             units = [self.load_unit(stage, slab + s, split) for s in range(t.slabs_per_group)]
             if cutlass.const_expr(t.fp8):
                 step_sums = cute.make_rmem_tensor((width // 2, t.slabs_per_group), Float32)
                 step_sums.fill(0.0)
                 self._multiply_step(width, step_sums, units, self.panels(stage, split))
-                scales = self.load_row_scales(range(width), stage, split)
+                scales = self.load_row_scales(range(width), now, split)
                 for s in cutlass.range_constexpr(t.slabs_per_group):
                     self.add_scaled(sums[None, s], step_sums[None, s], range(width), scales)
             else:

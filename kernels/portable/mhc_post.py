@@ -41,15 +41,16 @@ class MhcPost:
         offsets = [first + Int64(hidden) * stream for stream in range(STREAMS)]
         valid = token < tokens
         # The first blocks start while the kernel before still runs. A prefetch is safe then, and a load is not.
-        for offset in offsets:
-            prefetch(x.iterator + offset, valid & (cute.arch.block_idx()[0] < EARLY_BLOCKS))
-        cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
+        gates = post.iterator + token * STREAMS, comb.iterator + token * STREAMS**2
+        for pointer in (*(x.iterator + offset for offset in offsets), *gates):
+            prefetch(pointer, valid & (cute.arch.block_idx()[0] < EARLY_BLOCKS))
+        cute.arch.griddepcontrol_wait()
 
         y_words = load_run(y.iterator + run * VECTOR, VECTOR, valid)
         x_words = [load_run(x.iterator + offset, VECTOR, valid) for offset in offsets]
-        y_gates = widen(load_run(post.iterator + token * STREAMS, STREAMS, valid), Float32)
-        x_gates = widen(load_run(comb.iterator + token * STREAMS**2, STREAMS**2, valid), Float32)
+        y_gates = widen(load_run(gates[0], STREAMS, valid), Float32)
+        x_gates = widen(load_run(gates[1], STREAMS**2, valid), Float32)
         keep_loads_together()
         for k in cutlass.range_constexpr(STREAMS):
             sums = [y_gates[k] * value for value in widen(y_words, BFloat16)]

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float16, Float32, Int32, Uint8, select_
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
-from dsv4_cute.kernels.common.direct_gemm import MOST_SLOTS, TOKENS, Choices, DirectGemm, Weights
+from dsv4_cute.kernels.common.direct_gemm import MOST_SLOTS, TOKENS, WARPS, Choices, DirectGemm, Weights
 from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, prefetch_map
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
 from dsv4_cute.kernels.common.ptx.streaming import wait_for_copies
@@ -30,7 +30,6 @@ class GateUp(DirectGemm):
             *expert_ids_arguments(),
             tensor(BFloat16, size(), size(16)),  # out: the activations
             *(Float32(0) for _ in Activation._fields),
-            Int32(0),  # how many of a warp's steps to prefetch
             Int32(0),  # blocks
         )
 
@@ -50,13 +49,12 @@ class GateUp(DirectGemm):
         gate_limit: Float32,
         alpha: Float32,
         up_offset: Float32,
-        ahead: Int32,
         blocks: Int32,
         stream: Any,
     ) -> None:
         routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
         activation = Activation(limit, gate_limit, alpha, up_offset)
-        kernel = self.kernel(x, Weights(data, factors), routing, out, activation, ahead)
+        kernel = self.kernel(x, Weights(data, factors), routing, out, activation)
         kernel.launch(**self.launch_options(blocks, stream), use_pdl=True)
 
     @cute.kernel
@@ -67,7 +65,6 @@ class GateUp(DirectGemm):
         routing: ExpertIds,
         out: cute.Tensor,
         activation: Activation,
-        ahead: Int32,
     ) -> None:
         experts, slabs, steps, _ = weights.data.shape
         strips, warp = slabs * self.strips_in_a_slab, cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -80,15 +77,8 @@ class GateUp(DirectGemm):
         cute.arch.griddepcontrol_launch_dependents()
         choices = self.survey(routing, x.shape[0], experts, shared)
 
-        lead, lap = ahead * self.warps, (steps - warp + self.warps - 1) & -self.warps
-        if rank < choices.count:
-            for step in cutlass.range(warp + self.warps, min(steps, warp + lead), self.warps, unroll=1):
-                self.prefetch(weights, choices.chosen[rank], strip, step)
-
         while rank < choices.count:
             expert = choices.chosen[rank]
-            job += cute.arch.grid_dim()[0]
-            next_rank, next_strip = split_index(job, strips)
             slot = self.slot_of(choices, expert, routing.top_k)
             token = Int32(select_(slot == DROPPED, slot, cute.arch.lane_idx() >> 2))
             if warp < self.tiles:
@@ -96,12 +86,7 @@ class GateUp(DirectGemm):
 
             sums = cute.make_rmem_tensor((4, self.tiles), Float32)
             sums.fill(0.0)
-            for step in cutlass.range(warp, steps, self.warps, unroll=1):
-                if ahead > 0:
-                    if step + lead < steps:
-                        self.prefetch(weights, expert, strip, step + lead)
-                    elif (next_rank < choices.count) & (step + lead - lap < steps):
-                        self.prefetch(weights, choices.chosen[next_rank], next_strip, step + lead - lap)
+            for step in cutlass.range(warp, steps, WARPS, unroll=1):
                 products = self.multiply(weights, expert, strip, step, x, token, shared.panel)
                 for i in cutlass.range_constexpr(4 * self.tiles):
                     sums[i] += products[i // 4][i % 4]
@@ -118,7 +103,8 @@ class GateUp(DirectGemm):
                     up = total[2 + i] * up_factor + up_bias
                     if (slots[i] != DROPPED) & (column < out.shape[1]):
                         out[slots[i], column] = BFloat16(swiglu(gate, up, activation))
-            rank, strip = next_rank, next_strip
+            job += cute.arch.grid_dim()[0]
+            rank, strip = split_index(job, strips)
 
 
 def _advance(rank: Int32, step: Int32, stride: tuple[Int32, Int32], steps: Int32) -> tuple[Int32, Int32]:
@@ -138,7 +124,6 @@ class Down(DirectGemm):
             tensor(Uint8, size(), align=2),  # topk_weights, as bytes
             Int32(0),  # their place in WEIGHT_TYPES
             strided_rows(self.dtype, size(), size(16)),  # out
-            Int32(0),  # how many of a warp's steps to prefetch
         )
 
     @cute.jit
@@ -155,11 +140,10 @@ class Down(DirectGemm):
         topk_weights: cute.Tensor,
         weight_type: Int32,
         out: cute.Tensor,
-        ahead: Int32,
         stream: Any,
     ) -> None:
         routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
-        kernel = self.kernel(rows, Weights(data, factors), routing, topk_weights, weight_type, out, ahead)
+        kernel = self.kernel(rows, Weights(data, factors), routing, topk_weights, weight_type, out)
         kernel.launch(**self.launch_options(data.shape[1] * self.strips_in_a_slab, stream), use_pdl=True)
 
     @cute.kernel
@@ -171,7 +155,6 @@ class Down(DirectGemm):
         topk_weights: cute.Tensor,
         weight_type: Int32,
         out: cute.Tensor,
-        ahead: Int32,
     ) -> None:
         experts, _, steps, _ = weights.data.shape
         strip, warp = cute.arch.block_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -182,13 +165,10 @@ class Down(DirectGemm):
         # Only the activations and `out` need the wait: this kernel starts after `GateUp` has passed its own.
         own_weights = self.load_slot_weights(topk_weights, weight_type, routing.top_k, out.shape[0])
         choices = self.survey(routing, out.shape[0], experts, shared)
-        stride = split_index(Int32(self.warps), steps)
+        stride = split_index(Int32(WARPS), steps)
         rank, step = split_index(warp, steps)
-        far_rank, far_step = rank, step
-        for _ in cutlass.range(ahead, unroll=1):
-            self.prefetch_step(weights, choices, strip, far_rank, far_step)
-            far_rank, far_step = _advance(far_rank, far_step, stride, steps)
-        for listed in cutlass.range(warp, choices.count, self.warps, unroll=1):
+        self.prefetch_step(weights, choices, strip, rank, step)
+        for listed in cutlass.range(warp, choices.count, WARPS, unroll=1):
             slot = self.slot_of(choices, choices.chosen[listed], routing.top_k)
             weight = self.weight_of(choices, own_weights, choices.chosen[listed])
             if lane & 3 == 0:
@@ -200,9 +180,8 @@ class Down(DirectGemm):
         sums = cute.make_rmem_tensor((4, self.tiles), Float32)
         sums.fill(0.0)
         while rank < choices.count:
-            if ahead > 0:
-                self.prefetch_step(weights, choices, strip, far_rank, far_step)
-                far_rank, far_step = _advance(far_rank, far_step, stride, steps)
+            next_rank, next_step = _advance(rank, step, stride, steps)
+            self.prefetch_step(weights, choices, strip, next_rank, next_step)
             expert = choices.chosen[rank]
             self.fetch_factors(weights, expert, strip, shared)
             products = self.multiply(weights, expert, strip, step, rows, table[0, lane >> 2, rank], shared.panel)
@@ -214,7 +193,7 @@ class Down(DirectGemm):
                 value = products[i // 4][i % 4] * factor + select_(step == 0, bias, Float32(0))
                 if entries[i % 2 * 2] != DROPPED:
                     sums[i] += entries[i % 2 * 2 + 1].bitcast(Float32) * value
-            rank, step = _advance(rank, step, stride, steps)
+            rank, step = next_rank, next_step
 
         self.share_sums(sums, shared)
         if warp < self.tiles:

@@ -13,7 +13,7 @@ from cutlass import Float32, Int32
 from dsv4_cute.kernels.common.fp4_tiles import ROW_BYTES, TILE_ROWS
 from dsv4_cute.kernels.common.ptx.floats import unpack_e4m3
 from dsv4_cute.kernels.common.ptx.shared_memory import (
-    arrive_once_if,
+    arrive_once,
     fence_before_async_copy,
     load_shared,
     store_shared,
@@ -85,7 +85,7 @@ class EmulatedCores:
     def commit(self, barrier: Int32) -> None:
         fence_before_async_copy()
         cute.arch.sync_warp()
-        arrive_once_if(barrier, 1)
+        arrive_once(barrier)
 
     def load_sums(self, address: Int32) -> list[Any]:
         lane, column = (address >> 16) + cute.arch.lane_idx(), address & 0xFFFF

@@ -10,20 +10,19 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import compat, jit
-from dsv4_cute.jit.runtime import recording
-from dsv4_cute.ops.gemm_launch import gemm_kernels
-from tests.stress.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from tests.stress.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
 from tests.support.compare import assert_rows_close, assert_same_bits
-from tests.support.gemm import MODES, ends_of, error_bound, pack, random_fp4
+from tests.support.gemm import ends_of, error_bound, pack, random_fp4
 from tests.support.indexer import assert_same_picks, cache_of
+from tests.support.plans import EVERY_PLAN, forced_plan
 from tests.support.quantized import assert_same_fields
 
 CPU = torch.device("cpu")
-# Rows for each expert: one load for each tile plan of the GEMM, which the last test holds.
-LOADS = {"few": [2, 0, 3], "some": [37, 0, 22], "many": [171, 0, 150]}
-DEEP = 1056  # a K that is long enough to split, and ends inside a step
+# For each tile plan, rows for each expert: one of them needs two tiles.
+LOADS = {"split": [19, 0, 3], "narrow": [37, 0, 22], "medium": [101, 0, 22], "broad": [150, 0, 9], "wide": [270, 0, 9]}
+DEEP = 1184  # a K that needs two fetches of FP8 row scales, and ends inside a step
+FP8_WORST_ROW = 1 / 8  # an activation near a midpoint may round the other way: see tests/test_moe.py
 
-each_load = pytest.mark.parametrize("load", LOADS)
 each_main_loop = pytest.mark.parametrize("portable", [False, True], ids=["default", "portable"])
 
 
@@ -43,36 +42,32 @@ def on_both(cuda, operation, *arguments, **options):
     return moved(result, CPU), operation(*arguments, **options)
 
 
-def gemm_arguments(mode, load):
-    packed = pack(mode, random_fp4(mode, (3, 336, DEEP), CPU), torch.randn(3, 336))
-    return normal(sum(LOADS[load]) + 3, DEEP, device=CPU), packed, ends_of(LOADS[load], CPU)
-
-
-def moe_arguments(mode, load, hidden=DEEP):
-    tokens = sum(LOADS[load]) // 2
+def moe_arguments(mode, tokens):
     ids = integers(0, 2, tokens, 2, device=CPU)
     ids[0, 0] = -1
-    experts = random_experts(mode, 3, hidden, 160, CPU)[0]
-    return normal(tokens, hidden, device=CPU), experts, ids, torch.rand(tokens, 2)
+    return normal(tokens, DEEP, device=CPU), random_experts(mode, 3, DEEP, 160, CPU)[0], ids, torch.rand(tokens, 2)
 
 
-@each_load
-@pytest.mark.parametrize(
-    ("mode", "portable"), [*((mode, False) for mode in MODES), ("nvfp4", True), ("mxfp4-fp8", True)]
-)
-def test_grouped_gemm(cuda, mode, portable, load):
-    arguments = gemm_arguments(mode, load)
-    with main_loop(portable):
+@pytest.mark.parametrize(("mode", "loop", "name"), EVERY_PLAN)
+def test_grouped_gemm(cuda, mode, loop, name):
+    packed = pack(mode, random_fp4(mode, (3, 336, DEEP), CPU), torch.randn(3, 336))
+    arguments = normal(sum(LOADS[name]) + 3, DEEP, device=CPU), packed, ends_of(LOADS[name], CPU)
+    with forced_plan(loop, name):
         assert_rows_close(*on_both(cuda, dc.run_grouped_gemm, *arguments), error_bound(mode))
 
 
-@each_load
-@pytest.mark.parametrize(("mode", "portable"), [("nvfp4", False), ("mxfp4-fp8", False), ("mxfp4-fp8", True)])
-def test_moe(cuda, mode, portable, load):
-    with main_loop(portable):
-        result, expected = on_both(cuda, dc.run_moe, *moe_arguments(mode, load))
-    # With FP8, an activation near a midpoint may round the other way: see tests/test_moe.py.
-    assert_rows_close(result, expected, 1 / 8 if mode == "mxfp4-fp8" else 1e-2)
+@pytest.mark.parametrize(("loop", "name"), [plan[1:] for plan in EVERY_PLAN if plan[0] == "mxfp4-fp8"])
+def test_moe_with_the_quantizing_epilogue(cuda, loop, name):
+    with forced_plan(loop, name):
+        result, expected = on_both(cuda, dc.run_moe, *moe_arguments("mxfp4-fp8", sum(LOADS[name]) // 2))
+    assert_rows_close(result, expected, FP8_WORST_ROW)
+
+
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8"])
+@pytest.mark.parametrize("tokens", [2, 7, 150])
+def test_moe(cuda, mode, tokens):
+    result, expected = on_both(cuda, dc.run_moe, *moe_arguments(mode, tokens))
+    assert_rows_close(result, expected, FP8_WORST_ROW if mode == "mxfp4-fp8" else 1e-2)
 
 
 def test_compat_gemm(cuda):
@@ -163,17 +158,3 @@ def test_store_keys(cuda):
 
     cache, slots = cache_of(whole_keys(3 * 64, CPU)), torch.tensor([191, -1, 0, 192, 70], dtype=torch.int32)
     assert_same_bits(*on_both(cuda, store, cache, normal(5, 128, device=CPU), slots))
-
-
-@each_main_loop
-def test_the_loads_reach_every_gemm_plan(portable):
-    meta = torch.device("meta")
-    with main_loop(portable), recording(jit.Gpu("sm_90a", 132)) as launches:
-        plans = gemm_kernels("sm_90a", "mxfp4", "fp8", quantize_out=True)
-        for mode in MODES:
-            plans |= gemm_kernels("sm_90a", *MODES[mode])
-            for load in LOADS:
-                dc.run_grouped_gemm(*moved(gemm_arguments(mode, load), meta), swiglu=V4)
-        for load in LOADS:
-            dc.run_moe(*moved(moe_arguments("mxfp4-fp8", load), meta))
-    assert plans - {spec for spec, _ in launches} == set()

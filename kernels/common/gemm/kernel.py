@@ -17,12 +17,12 @@ from dsv4_cute.kernels.common.gemm.producer import Inputs, Producer, panel_layou
 from dsv4_cute.kernels.common.gemm.ring import Ring
 from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up
 from dsv4_cute.kernels.common.gemm.tiling import ROUND, Tiling
-from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_e4m3
+from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_fp8, fp8_level
 from dsv4_cute.kernels.common.ptx.shared_memory import fence_before_async_copy, load_shared, store_global
 from dsv4_cute.kernels.common.swiglu import Activation
 
 # Consumer warpgroups to the registers of a producer thread and of a consumer thread.
-_REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+_REGISTERS = {2: (24, 240), 4: (32, 112)}
 
 
 class GroupedGemmBase:
@@ -83,7 +83,7 @@ class GroupedGemmBase:
             cluster=(t.cluster, 1, 1) if t.cluster > 1 else None,
             smem=t.shared_bytes,
             stream=stream,
-            min_blocks_per_mp=2 if t.shared_kib == 112 else 1,
+            min_blocks_per_mp=1,
             preferred_smem_carveout=100,
             use_pdl=True,
         )
@@ -93,6 +93,7 @@ class GroupedGemmBase:
         t = self.tiling
         self.ring.find_start()
         thread = cute.arch.thread_idx()[0]
+        self._place_thread(thread)
         warp = cute.arch.make_warp_uniform(thread >> 5)
         if thread < t.stages:
             cute.arch.mbarrier_init(self.ring.full(thread), 4)
@@ -109,14 +110,12 @@ class GroupedGemmBase:
             cute.arch.sync_threads()
 
         if warp >= 4 * t.groups:
-            if cutlass.const_expr(t.shared_kib != 112):
-                cute.arch.setmaxregister_decrease(_REGISTERS[t.groups][0])
+            cute.arch.setmaxregister_decrease(_REGISTERS[t.groups][0])
             live_rows = self.producer.run(atom, inputs, warp & 3)
             if zero_tail != 0:
                 self.zero_rows_from(live_rows, out.values)
         else:
-            if cutlass.const_expr(t.shared_kib != 112):
-                cute.arch.setmaxregister_increase(_REGISTERS[t.groups][1])
+            cute.arch.setmaxregister_increase(_REGISTERS[t.groups][1])
             # In this order, the next kernel may read what the previous one wrote before its own wait.
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
@@ -193,34 +192,36 @@ class GroupedGemmBase:
 
     # What both main loops read from a stage.
 
+    def _place_thread(self, thread: Int32) -> None:
+        """The shuffle keeps ptxas from reading the thread's index again in each step, a wait behind shared loads."""
+        self._chunk = cute.arch.shuffle_sync((thread & 127) * 16, thread & 31)
+
     def panels(self, stage: Int32, split: Int32) -> Int32:
         return self.ring.data(stage) + split * (self.tiling.panels_per_step * self.tiling.panel_bytes)
 
     def load_unit(self, stage: Int32, slab: Int32, split: Int32) -> tuple[list[Any], list[Any]]:
         """This thread's 8 words of codes, and the levels of its two rows."""
         t = self.tiling
-        thread = cute.arch.thread_idx()[0] & 127
         unit = self.ring.data(stage) + t.units_at + (slab * t.splits + split) * t.unit_bytes
-        level_words = (t.unit_bytes - CODE_BYTES) // 128
-        levels = load_shared(unit + CODE_BYTES + (thread >> 2) * (4 * level_words), level_words)
-        return load_shared(unit + thread * 16, 4) + load_shared(unit + thread * 16 + CODE_BYTES // 2, 4), levels
+        level_words, mine = (t.unit_bytes - CODE_BYTES) // 128, unit + self._chunk
+        levels = load_shared(unit + CODE_BYTES + (self._chunk >> 6) * (4 * level_words), level_words)
+        return load_shared(mine, 4) + load_shared(mine + CODE_BYTES // 2, 4), levels
 
     def decode(self, codes: list[Any], levels: list[Any], first: int, count: int) -> list[Any]:
         """The A registers of `count` of a unit's MMAs, from `first` on. Four MMAs span a panel."""
         registers = []
         for i in range(first, first + count):
             if self.tiling.fp8:
-                gate, up = (decode_to_e4m3(codes[2 * i + row], levels[i // 2], i % 2 * 2 + row) for row in (0, 1))
+                gate, up = (decode_to_fp8(codes[2 * i + row], fp8_level(levels[0], i, row)) for row in (0, 1))
                 registers += [gate[0], up[0], gate[1], up[1]]
             else:
                 block = i * len(levels) // 4
                 registers += decode_to_bf16(codes[i], bf16_scale_pair(levels[block // 2], odd=block % 2 == 1))
         return registers
 
-    def load_row_scales(self, tokens: range, stage: Int32, split: Int32) -> list[Any]:
+    def load_row_scales(self, tokens: range, turn: Int32, split: Int32) -> list[Any]:
         """With FP8: the step's scales for this thread's share of `tokens`, which start at a multiple of 16."""
-        t = self.tiling
-        at = self.ring.data(stage) + t.row_scales_at + split * t.row_scale_bytes + (cute.arch.lane_idx() & 3) * 16
+        at = self.ring.row_scales(turn * self.tiling.splits + split) + (self._chunk & 48)
         counts = {first: min(16, tokens.stop - first) // 4 for first in tokens[::16]}
         return [scale for first, count in counts.items() for scale in load_shared(at + first * 4, count, Float32)]
 

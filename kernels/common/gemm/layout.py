@@ -15,7 +15,7 @@ FACTOR_BYTES = SLAB_ROWS * 8  # for each row, an fp32 factor and an fp32 bias
 STEP_BYTES = {
     "nvfp4": CODE_BYTES + SLAB_ROWS * STEP // 16,
     "mxfp4": CODE_BYTES + SLAB_ROWS * STEP // 32,
-    "mxfp4_fp8": CODE_BYTES + SLAB_ROWS * STEP // 32,
+    "mxfp4_fp8": CODE_BYTES + SLAB_ROWS * STEP // 64,  # its 12 levels fit in 4 bits
 }
 
 # A code's sign, exponent and mantissa at these bits of a bf16 give its value x 2^-126.

@@ -15,11 +15,11 @@ from cutlass.cute.nvgpu import cpasync
 from dsv4_cute.kernels.common.gemm.layout import FACTOR_BYTES
 from dsv4_cute.kernels.common.gemm.ring import PRODUCERS_BARRIER, Ring, Tile, computed_once
 from dsv4_cute.kernels.common.gemm.schedule import Offsets, Survey, copy_ends, divide, divide_up, locate, survey
-from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
+from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES, SCALE_STEPS
 from dsv4_cute.kernels.common.ptx.shared_memory import (
     cache_policy,
     copy_bulk,
-    copy_word_if,
+    copy_word,
     hold_until_words_arrive,
     prefetch_bulk,
 )
@@ -60,7 +60,7 @@ class Producer:
         split = warp - slab * t.splits
         workers, worker = divide(cute.arch.grid_dim()[0], t.cluster), divide(cute.arch.block_idx()[0], t.cluster)
         columns = divide_up(inputs.weights.shape[1], t.slabs * t.cluster)
-        stage, phase, found = Int32(0), Int32(0), Survey(*[Int32(0) for _ in Survey._fields])
+        turn, found = Int32(0), Survey(*[Int32(0) for _ in Survey._fields])
         for certain in cutlass.range(2, unroll=1):
             if certain == 1:
                 cute.arch.griddepcontrol_wait()
@@ -86,11 +86,12 @@ class Producer:
                     skipped += (worker & ((1 << halvings) - 1)) * share
                 tile, slab_index, reused = self._tile(inputs, found, index, columns, skipped, share)
                 if certain == 1:
-                    stage, phase = self._load_tile(atom, inputs, tile, slab_index, reused, slab, split, stage, phase)
+                    turn = self._load_tile(atom, inputs, tile, slab_index, reused, slab, split, turn)
                 elif (slab < tile.slabs) & (split == 0):
                     count = min(_EARLY_STAGES * t.splits, inputs.weights.shape[2]) * t.unit_bytes
                     prefetch_bulk(self._slab_address(inputs, slab_index + slab), count)
 
+        stage, phase = self.ring.place(turn)
         self.ring.wait_empty(stage, phase)
         self.ring.write_header(stage, Tile(Int32(0), Int32(0), Int32(0), Int32(0)), warp)
         self.ring.publish(stage, Int32(0))
@@ -119,9 +120,9 @@ class Producer:
         reused: Int32,
         slab: Int32,
         split: Int32,
-        stage: Int32,
-        phase: Int32,
-    ) -> tuple[Int32, Int32]:
+        turn: Int32,
+    ) -> Int32:
+        """Returns the next tile's first turn."""
         t = self.tiling
         steps, warp, sharers = inputs.weights.shape[2], slab * t.splits + split, 4 // t.splits
         boxes = divide_up(tile.rows, t.box_rows)
@@ -131,11 +132,8 @@ class Producer:
         source = self._slab_address(inputs, slab_index + slab) + split * t.unit_bytes
         # Weights that are read once must not push the rows, the offsets and this code out of L2.
         policy = cache_policy(keep=reused)
-        # With FP8, each lane copies the scales of one or two rows. Past the last, it copies that one's again.
-        tokens = [slab * 32 + cute.arch.lane_idx() + first for first in range(0, t.width * t.fp8, 32 * sharers)]
-        rows = [tile.first_row + cutlass.min(token, tile.rows - 1) for token in tokens]
-        scales = [inputs.row_scales.iterator.toint() + (Int64(row) * steps + split) * 4 for row in rows]
 
+        stage, phase = self.ring.place(turn)
         self.ring.wait_empty(stage, phase)
         self.ring.write_header(stage, tile, warp)
         for step in cutlass.range(split, steps + split, t.splits, unroll=1):
@@ -146,10 +144,11 @@ class Producer:
                 for box in cutlass.range(slab, boxes, sharers, unroll=1):
                     to = data + split * (t.panels_per_step * t.panel_bytes) + box * (t.box_rows * PANEL_BYTES)
                     self._load_box(atom, inputs.x, tile.first_row + box * t.box_rows, step, to, full)
-                if cutlass.const_expr(t.fp8):
-                    self._load_scales(scales, tokens, data + t.row_scales_at + split * t.row_scale_bytes, full)
+            if cutlass.const_expr(t.fp8):
+                if (step - split) & (SCALE_STEPS - 1) == 0:
+                    self._load_scales(inputs.row_scales, tile, step - split, turn * t.splits, full)
             self.ring.publish(stage, count if t.splits == 1 or step < steps else Int32(0))
-            source, scales = source + t.splits * t.unit_bytes, [scale + t.splits * 4 for scale in scales]
+            source += t.splits * t.unit_bytes
             stage, phase = self.ring.advance(stage, phase)
             self.ring.wait_empty(stage, phase)
 
@@ -159,13 +158,22 @@ class Producer:
             source = inputs.factors.iterator.toint() + Int64(slab_index) * FACTOR_BYTES
             copy_bulk(self.ring.data(stage), source, count, self.ring.full(stage).toint(), policy)
         self.ring.publish(stage, count)
-        return self.ring.advance(stage, phase)
+        return turn + divide_up(steps, t.splits) + 1
 
-    def _load_scales(self, scales: list[Int64], tokens: list[Int32], to: Int32, full: Any) -> None:
-        for source, token in zip(scales, tokens, strict=True):
+    @cute.jit
+    def _load_scales(self, scales: cute.Tensor, tile: Tile, first_step: Int32, serial: Int32, full: Any) -> None:
+        """The FP8 row scales of several steps. Each sector that a copy reads costs it one access to shared memory,
+        which the main loop is short of: so neighbouring lanes take one row's steps.
+        """
+        thread, steps = cute.arch.thread_idx()[0] & 127, scales.shape[1]
+        step, token = first_step + (thread & (SCALE_STEPS - 1)), divide(thread, SCALE_STEPS)
+        if step < steps:
             # Within each 16 rows, the four that a consumer thread sums lie side by side.
-            place = (token & ~15) + (token & 6) * 2 + (token >> 2 & 2) + (token & 1)
-            copy_word_if(to + place * 4, source, self.tiling.row_scale_bytes // 4 - token)
+            to = self.ring.row_scales(serial + step) + ((token & 6) * 2 + (token >> 2 & 2) + (token & 1)) * 4
+            source = scales.iterator.toint() + (Int64(tile.first_row + token) * steps + step) * 4
+            for _ in cutlass.range(token, tile.rows, 16, unroll=1):
+                copy_word(to, source)
+                to, source = to + 16 * 4, source + 16 * 4 * steps
         hold_until_words_arrive(full.toint())
 
     def _load_box(self, atom: cute.CopyAtom, x: cute.Tensor, row: Int32, step: Int32, to: Int32, full: Any) -> None:

@@ -8,7 +8,7 @@ from cutlass import Int32
 
 from dsv4_cute.kernels.common.gemm.schedule import divide
 from dsv4_cute.kernels.common.gemm.tiling import HEADER_BYTES, Tiling
-from dsv4_cute.kernels.common.ptx.shared_memory import arrive_once_expecting, arrive_once_if, load_shared, store_shared
+from dsv4_cute.kernels.common.ptx.shared_memory import arrive_once, arrive_once_expecting, load_shared, store_shared
 
 # Named barriers. The last is the first of one for each consumer warpgroup.
 PRODUCERS_BARRIER, CONSUMERS_BARRIER, GROUP_BARRIERS = 1, 2, 3
@@ -63,6 +63,11 @@ class Ring:
     def data(self, stage: Any) -> Int32:
         return self._at(stage * self.tiling.stage_bytes)
 
+    def row_scales(self, serial: Int32) -> Int32:
+        """FP8 row scales arrive ahead of their stages, in a longer ring. `serial` is turn x splits + split."""
+        t = self.tiling
+        return self._at(t.row_scales_at + (serial & (t.scale_slots - 1)) * t.scale_slot_bytes)
+
     def place(self, turn: Int32) -> tuple[Int32, Int32]:
         """A turn's stage and phase."""
         laps = divide(turn, self.tiling.stages)
@@ -91,7 +96,7 @@ class Ring:
     def wait_full(self, stage: Int32, phase: Int32) -> None:
         cute.arch.mbarrier_wait(self.full(stage), phase)
 
-    def release(self, stage: Int32, condition: Any = 1) -> None:
+    def release(self, stage: Int32) -> None:
         """Once for each consumer warp, when it no longer reads the stage."""
         cute.arch.sync_warp()
-        arrive_once_if(self.empty(stage).toint(), condition)
+        arrive_once(self.empty(stage).toint())

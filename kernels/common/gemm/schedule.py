@@ -38,7 +38,9 @@ class Survey(NamedTuple):
 
 def divide(a: Any, b: Any) -> Int32:
     """For values that are not negative: the signed `//` pays for rounding towards minus infinity."""
-    return Int32(a) if isinstance(b, int) and b == 1 else split_index(Int32(a), b)[0]
+    if isinstance(b, int):
+        return Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
+    return split_index(Int32(a), b)[0]
 
 
 def divide_up(a: Any, b: Any) -> Int32:

@@ -16,7 +16,8 @@ HEADER_BYTES = 16
 GROUP_SLABS = 4  # slabs whose SwiGLU outputs make one FP8 group of 128
 MAXIMA_BYTES = ROUND * GROUP_SLABS * 4
 MOST_EXPERTS = 1024
-_MOST_STAGES = 10
+SCALE_STEPS = 8  # FP8 row scales are fetched for this many steps at once: 32 bytes of each row
+_SCALE_TURNS = 16  # at least the stages plus SCALE_STEPS - 1
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -30,9 +31,9 @@ class Tiling:
     splits: int
     groups: int
     widths: tuple[int, ...]  # the row counts that the main loop is compiled for, rising, in multiples of 8
+    most_stages: int
     shared_kib: int
     quantize_out: bool = False  # the SwiGLU epilogue writes E4M3 and a scale for each 128
-    box: int = 0
 
     @property
     def fp8(self) -> bool:
@@ -54,7 +55,7 @@ class Tiling:
     @property
     def box_rows(self) -> int:
         """Rows in one TMA copy: small boxes fetch fewer rows in vain, and large ones take fewer instructions."""
-        return self.box or (8 if self.width <= 32 else 16 if self.width <= 144 else 32)
+        return 8 if self.width <= 32 else 16 if self.width <= 144 else 32
 
     @property
     def panels_per_step(self) -> int:
@@ -68,19 +69,11 @@ class Tiling:
     def unit_bytes(self) -> int:
         return STEP_BYTES[self.layout]
 
-    # A main-loop stage: panels, units, and with FP8 the rows' scales.
+    # A main-loop stage: panels, then units.
 
     @property
     def units_at(self) -> int:
         return self.splits * self.panels_per_step * self.panel_bytes
-
-    @property
-    def row_scales_at(self) -> int:
-        return self.units_at + self.slabs * self.splits * self.unit_bytes
-
-    @property
-    def row_scale_bytes(self) -> int:
-        return _round_up(self.width, 32) * 4 if self.fp8 else 0
 
     # An epilogue stage: factors, the other K splits' sums or else FP8 maxima, and two rounds of sheets for each slab.
 
@@ -98,20 +91,33 @@ class Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        main_loop = self.row_scales_at + self.splits * self.row_scale_bytes
+        main_loop = self.units_at + self.slabs * self.splits * self.unit_bytes
         epilogue = self.sheets_at + self.slabs * self.sheets_per_slab * SHEET_BYTES
         return _round_up(max(main_loop, epilogue), 1024)
 
-    # After the stages: their headers, a cluster's FP8 maxima, the experts' end rows, and the barriers.
+    # After the stages: FP8 row scales, headers, a cluster's FP8 maxima, the experts' end rows, and the barriers.
+
+    @property
+    def scale_slots(self) -> int:
+        return _SCALE_TURNS * self.splits if self.fp8 else 0
+
+    @property
+    def scale_slot_bytes(self) -> int:
+        """One step's scales. The padding puts a row's scales for different steps in different banks."""
+        return _round_up(self.width, 16) * 4 + 16
 
     @property
     def stages(self) -> int:
-        fixed = 2 * MAXIMA_BYTES + 4 * MOST_EXPERTS + 16
-        return min(_MOST_STAGES, (self.shared_kib * 1024 - fixed) // (self.stage_bytes + HEADER_BYTES + 16))
+        fixed = self.scale_slots * self.scale_slot_bytes + 2 * MAXIMA_BYTES + 4 * MOST_EXPERTS + 16
+        return min(self.most_stages, (self.shared_kib * 1024 - fixed) // (self.stage_bytes + HEADER_BYTES + 16))
+
+    @property
+    def row_scales_at(self) -> int:
+        return self.stages * self.stage_bytes
 
     @property
     def headers_at(self) -> int:
-        return self.stages * self.stage_bytes
+        return self.row_scales_at + self.scale_slots * self.scale_slot_bytes
 
     @property
     def maxima_at(self) -> int:

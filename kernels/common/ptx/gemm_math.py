@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Float32, Int32
 
 from dsv4_cute.kernels.common.gemm.layout import BF16_FIELD, SPARE_BITS, SPREAD
-from dsv4_cute.kernels.common.ptx.inline import pure
+from dsv4_cute.kernels.common.ptx.inline import effect, pure
 
 _BOTH_HALVES = 0x10001
 
@@ -34,14 +34,27 @@ def decode_to_bf16(codes: Any, scales: Any) -> list[Any]:
     ]
 
 
-def decode_to_e4m3(codes: Any, levels: Any, byte: int) -> list[Any]:
-    """Eight codes of one block as two registers of E4M3. Byte `byte` of `levels` is the block's E4M3 value for 0.5."""
-    half = pure(f"prmt.b32 $0, $1, 0, {0x4440 + byte};", Int32, levels)
-    # The eight magnitudes, a byte each. Doubling adds 8 to an E4M3 byte, and a factor of 1.5 adds 4.
-    table = half * 0x01010100 + 0x0C080000, half * 0x01010101 + 0x1C181410
+def fp8_level(levels: Any, block: int, row: int) -> Any:
+    """From a word with a byte for each block: the gate row's level is its low half, and the up row's its high half."""
+    return pure(f"prmt.b32 $0, $1, 0, {0x4440 + block};", Int32, (levels >> 4 * row) & 0x0F0F0F0F)
+
+
+def decode_to_fp8(codes: Any, level: Any, e5m2: bool = False) -> list[Any]:
+    """Eight codes of one block as two registers of E4M3, or of E5M2, in which the code 0.5 is 2^(level - 6)."""
+    # A table of the eight magnitudes, a byte each, counted in half binades: a factor of 2 adds 2, and of 1.5 adds 1.
+    unit, lowest = (2, 18) if e5m2 else (4, 2)
+    halves = (0x01010100, 0x03020000), (0x01010101, 0x07060504)
+    table = [level * (2 * unit * ones) + (lowest * ones + steps) * unit for ones, steps in halves]
     selectors = codes & 0x77777777
     text = "{.reg .b32 m; prmt.b32 m, $1, $2, $3; lop3.b32 $0, $4, 0x80808080, m, 0xEA;}"
     return [pure(text, Int32, *table, selectors, codes), pure(text, Int32, *table, selectors >> 16, codes * 16)]
+
+
+def end_basic_block(stage: Any, site: int) -> None:
+    """A branch that is never taken, different at each `site`. Without it ptxas moves the arithmetic on one wgmma's
+    result down past the next wgmma, and then spills.
+    """
+    effect("{.reg .pred p; setp.eq.s32 p, $0, $1; @p trap;}", stage, 100 + site)
 
 
 def min_keeping_nan(a: Any, b: Any) -> Any:

@@ -55,9 +55,9 @@ def copy_bulk(to: Any, source: Any, count: Any, barrier: Any, policy: Any) -> No
     effect(f"{{.reg .pred p; elect.sync _|p, -1; @p {copy}}}", to, source, count, barrier, policy)
 
 
-def copy_word_if(to: Any, source: Any, condition: Any) -> None:
-    """Start this lane's copy of 4 bytes from global memory, if `condition` is above 0."""
-    effect("{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.ca.shared.global [$0], [$1], 4;}", to, source, condition)
+def copy_word(to: Any, source: Any) -> None:
+    """Start this lane's copy of 4 bytes from global memory."""
+    effect("cp.async.ca.shared.global [$0], [$1], 4;", to, source)
 
 
 def hold_until_words_arrive(barrier: Any) -> None:
@@ -70,10 +70,9 @@ def prefetch_bulk(source: Any, count: Any) -> None:
     effect("{.reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$0], $1;}", source, count)
 
 
-def arrive_once_if(barrier: Any, condition: Any) -> None:
-    """One lane arrives, unless `condition` is 0. It has no branch, which between wgmmas makes ptxas serialize them."""
-    text = "{.reg .pred p; elect.sync _|p, -1; setp.ne.and.s32 p, $1, 0, p; @p mbarrier.arrive.shared.b64 _, [$0];}"
-    effect(text, barrier, condition)
+def arrive_once(barrier: Any) -> None:
+    """One lane arrives. It has no branch, which between wgmmas makes ptxas serialize them."""
+    effect("{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [$0];}", barrier)
 
 
 def arrive_once_expecting(barrier: Any, count: Any) -> None:

@@ -6,14 +6,16 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from dsv4_cute.kernels.common.ptx.inline import effect, pure
+from dsv4_cute.kernels.common.ptx.words import vector_operands
 
 
 def stream_words(pointer: cute.Pointer, count: int) -> list[Int32]:
-    """2 or 4 words that are read only once: they stay out of L1, and are the first to leave L2."""
-    registers = ", ".join(f"${i}" for i in range(count))
-    load = f"ld.global.L1::no_allocate.L2::cache_hint.v{count}.b32 {{{registers}}}, [${count}], first;"
+    """1, 2 or 4 words that are read only once: they stay out of L1, and are the first to leave L2."""
+    suffix, registers = vector_operands(0, count)
+    load = f"ld.global.L1::no_allocate.L2::cache_hint{suffix} {registers}, [${count}], first;"
     text = f"{{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first; {load}}}"
-    return effect(text, pointer.toint(), results=[Int32] * count)
+    words = effect(text, pointer.toint(), results=[Int32] * count)
+    return words if count > 1 else [words]
 
 
 def copy_or_clear(to: Int32, source: cute.Pointer, valid: Any) -> None:
@@ -30,3 +32,8 @@ def e4m3_to_fp16(word: Int32) -> list[Int32]:
     """Four E4M3 values as two fp16 pairs, exactly."""
     convert = "cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
     return pure(f"{{.reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert}}}", [Int32, Int32], word)
+
+
+def e5m2_to_fp16(word: Int32) -> list[Int32]:
+    """Four E5M2 values as two fp16 pairs, exactly."""
+    return [pure(f"prmt.b32 $0, $1, 0, {selectors};", Int32, word) for selectors in (0x1404, 0x3424)]

@@ -1,4 +1,4 @@
-"""Block scales as the GEMM stores them: a one-byte *level* for each block, and an fp32 factor for each row."""
+"""Block scales as the GEMM stores them: a *level* of 4 or 8 bits for each block, and an fp32 factor for each row."""
 
 import torch
 

@@ -68,7 +68,7 @@ def pack_steps(codes: torch.Tensor, levels: torch.Tensor, fp8: bool) -> torch.Te
     # To slab, step, row of the 32, block, gate or up.
     scales = levels.view(2, slabs, SLAB_COLUMNS, steps, -1).permute(1, 3, 2, 4, 0)
     if fp8:
-        scales = (scales + 1) * 8  # the E4M3 byte of code 0.5
+        scales = scales[..., 0] | scales[..., 1] << 4
     else:
         # Each level goes to bits 11-4 of its half of the word; those of odd blocks are then rotated left by 8.
         gate, up, odd_gate, odd_up = scales.reshape(-1, 4).int().unbind(1)
@@ -92,7 +92,7 @@ def unpack_steps(packed: torch.Tensor, fp8: bool) -> tuple[torch.Tensor, torch.T
 
     scales = packed[..., CODE_BYTES:].reshape(-1)
     if fp8:
-        scales = scales // 8 - 1
+        scales = torch.stack([scales & 15, scales >> 4], 1)
     else:
         word = scales.view(torch.int32)
         scales = torch.stack([word >> 4, word >> 20, word >> 12, word >> 28 & 15 | word << 4], 1).to(torch.uint8)

@@ -74,8 +74,7 @@ def offset_words(ends: torch.Tensor | None, weights: PackedWeights) -> tuple[tor
 
 def gemm_kernels(arch: str, format: str, compute: str, quantize_out: bool = False) -> set[KernelSpec]:
     """Every kernel that `launch_gemm` may pick for "nvfp4" or "mxfp4" weights, whatever the shapes."""
-    shared_bytes, wgmma = Gpu(arch, 0).shared_bytes, jit.uses_wgmma(arch)
-    return {
-        gemm_plans.named_plan(name, LAYOUTS[format, compute], quantize_out, shared_bytes, wgmma).spec
-        for name in gemm_plans.PLAN_NAMES
-    }
+    plans = gemm_plans.plans_for(
+        LAYOUTS[format, compute], quantize_out, Gpu(arch, 0).shared_bytes, jit.uses_wgmma(arch)
+    )
+    return {plan.spec for plan in plans.values()}

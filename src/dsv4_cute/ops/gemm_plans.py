@@ -3,6 +3,7 @@ any plan is right for any offsets.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
@@ -14,33 +15,34 @@ class Plan(NamedTuple):
     tiling: Tiling
 
 
-def _eights(last: int, first: int = 8) -> tuple[int, ...]:
-    return tuple(range(first, last + 1, 8))
+def _eights(last: int) -> tuple[int, ...]:
+    return tuple(range(8, last + 1, 8))
 
 
-def _shape(name: str, fp8: bool, wgmma: bool) -> dict[str, Any]:
-    """Slabs, K splits, warpgroups and widths (kernels/common/gemm/tiling.py) of a plan."""
-    if name == "split":  # too few tiles to fill the GPU: one slab a block, and each warpgroup takes a quarter of K
-        return {"slabs": 1, "splits": 4, "groups": 4, "widths": (8, 16) if wgmma else (8,)}
-    if name == "narrow":  # bound by memory: four warpgroups hide each other's decoding
-        return {"slabs": 4, "splits": 1, "groups": 4, "widths": _eights(32)}
+def _shapes(fp8: bool, wgmma: bool) -> dict[str, dict[str, Any]]:
+    """The plans, by rising load, as arguments of `Tiling`. Past 4 or 5 stages in flight, memory gets slower."""
+    shapes: dict[str, dict[str, Any]] = {
+        # Too few tiles to fill the GPU: one slab a block, and each warpgroup takes a quarter of K.
+        "split": {"slabs": 1, "splits": 4, "groups": 4, "widths": (8, 16) if wgmma else (8,), "most_stages": 5},
+        # Bound by memory: four warpgroups hide each other's decoding.
+        "narrow": {"slabs": 4, "groups": 4, "widths": _eights(32), "most_stages": 4},
+    }
     if not wgmma:
-        return {"slabs": 4, "splits": 1, "groups": 2, "widths": (16, 32, 48, 64)}
-    if name == "medium":
-        return {"slabs": 4, "splits": 1, "groups": 2 if fp8 else 4, "widths": _eights(96)}
+        return shapes | {"wide": {"slabs": 4, "groups": 2, "widths": (16, 32, 48, 64)}}
+    shapes["medium"] = {"slabs": 4, "groups": 2 if fp8 else 4, "widths": _eights(96)}
+    if not fp8:
+        shapes["broad"] = {"slabs": 4, "groups": 2, "widths": (32, *range(64, 145, 16))}
     # Bound by the tensor cores: as many rows for each decoded weight as the registers hold.
-    return {"slabs": 2, "splits": 1, "groups": 2, "widths": (32, 64, 96, *range(128, 257, 16))}
-
-
-PLAN_NAMES = ("split", "narrow", "medium", "wide")
+    return shapes | {"wide": {"slabs": 2, "groups": 2, "widths": (32, 64, 96, *range(128, 257, 16))}}
 
 
 @functools.cache
-def named_plan(name: str, layout: str, quantize_out: bool, shared_bytes: int, wgmma: bool) -> Plan:
-    settings = _shape(name, layout == "mxfp4_fp8", wgmma)
-    settings |= {"layout": layout, "quantize_out": quantize_out, "shared_kib": shared_bytes // 1024}
+def plans_for(layout: str, quantize_out: bool, shared_bytes: int, wgmma: bool) -> dict[str, Plan]:
     kernel = "sm90.grouped_gemm.GroupedGemm" if wgmma else "portable.grouped_gemm.GroupedGemm"
-    return Plan(kernel_spec(kernel, **settings), Tiling(**settings))
+    common = {"layout": layout, "quantize_out": quantize_out, "shared_kib": shared_bytes // 1024}
+    shapes = _shapes(layout == "mxfp4_fp8", wgmma)
+    settings = {name: common | {"splits": 1, "most_stages": 6} | shape for name, shape in shapes.items()}
+    return {name: Plan(kernel_spec(kernel, **each), Tiling(**each)) for name, each in settings.items()}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,18 +50,17 @@ def choose_plan(
     gpu: Gpu, wgmma: bool, layout: str, quantize_out: bool, experts: int, slabs: int, steps: int, rows: int
 ) -> tuple[KernelSpec, int]:
     """The kernel and its number of blocks, for about `rows` live rows."""
-    plan = functools.partial(
-        named_plan, layout=layout, quantize_out=quantize_out, shared_bytes=gpu.shared_bytes, wgmma=wgmma
-    )
+    split, *others = plans_for(layout, quantize_out, gpu.shared_bytes, wgmma).values()
     busy_experts = max(1, min(experts, rows))
     rows_each = rows / busy_experts
-    chosen = plan("narrow")
-    if rows_each > 0.8 * plan("medium").tiling.width:
-        chosen = plan("wide")
-    elif rows_each > 0.7 * chosen.tiling.width:
-        chosen = plan("medium")
-    elif steps >= 8 and rows_each <= (plan("split").tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
-        chosen = plan("split")
+    if steps >= 8 and rows_each <= (split.tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
+        chosen = split
+    else:
+        # The narrowest plan that decodes the weights least often, for an expert that is fuller than most.
+        full = rows_each + (1.5 * math.sqrt(rows_each) if experts > 1 else 0)
+        if busy_experts * slabs <= gpu.sms:  # each slab can have a block, unless a warpgroup takes two
+            others.sort(key=lambda plan: plan.tiling.slabs_per_group)
+        chosen = min(others, key=lambda plan: math.ceil(full / plan.tiling.width))
     return chosen.spec, count_blocks(gpu, chosen.tiling)
 
 

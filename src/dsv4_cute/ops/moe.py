@@ -1,4 +1,7 @@
-"""The expert layer in four launches: sort and gather, gate/up with SwiGLU, down, and the weighted sum."""
+"""The expert layer in four launches: sort and gather, gate/up with SwiGLU, down, and the weighted sum.
+
+A few tokens take the two launches of `moe_direct` instead.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -15,7 +18,7 @@ from dsv4_cute.ops.dispatch import dense, opaque
 from dsv4_cute.ops.fp4_first_use import fp4_gemm_kernels, require_fp4
 from dsv4_cute.ops.fp4_launch import fp4_scratch_bytes, launch_fp4_gemm
 from dsv4_cute.ops.gemm_launch import gemm_kernels, launch_gemm
-from dsv4_cute.ops.moe_direct import MOST_CHOICES, MOST_TOKENS, direct_kernels, is_direct, launch_direct
+from dsv4_cute.ops.moe_direct import MOST_CHOICES, MOST_FP8_TOKENS, direct_kernels, is_direct, launch_direct
 from dsv4_cute.ops.quantize import quantize_nvfp4_kernels
 from dsv4_cute.ops.routing import MAX_TOP_K, ROW_TYPES, WEIGHT_TYPES, launch_route, launch_sum, routing_kernels
 from dsv4_cute.reference import moe as reference
@@ -130,14 +133,15 @@ def _moe(
         if experts.compute == "fp4":
             require_fp4(x.device)
         topk_weights = dense(topk_weights, topk_weights.itemsize)  # any copy must come before the GEMMs
+        rows = expected_rows(experts, topk_ids, expert_map)
         if is_direct(experts, *topk_ids.shape):
             size = 2 * topk_ids.numel() * experts.intermediate_size
             activations = _memory(size, workspace, x.device).view(torch.bfloat16).view(topk_ids.numel(), -1)
-            launch_direct(x, experts, topk_ids, topk_weights, expert_map, activations, out)
+            launch_direct(x, experts, topk_ids, topk_weights, expert_map, activations, out, rows)
             return
         buffers = carve_workspace(experts, topk_ids.numel(), workspace)
         launch_route(x, topk_ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
-        launch_experts(experts, buffers, expected_rows(experts, topk_ids, expert_map))
+        launch_experts(experts, buffers, rows)
         launch_sum(buffers.results, buffers.places, topk_weights, out)
 
 
@@ -231,6 +235,6 @@ def _buffer_bytes(experts: Experts, slots: int) -> list[int]:
 
 
 def _workspace_bytes(experts: Experts, slots: int) -> int:
-    direct = 2 * experts.intermediate_size * torch.sym_min(slots, MOST_TOKENS * MOST_CHOICES)
-    size: int = torch.sym_max(sum(_buffer_bytes(experts, slots)), direct)
-    return size + _ALIGN  # the caller's may start at any address
+    # The direct path keeps its activations in bf16, also where `Buffers` has them in FP8.
+    direct = experts.intermediate_size * MOST_FP8_TOKENS * MOST_CHOICES if experts.compute == "fp8" else 0
+    return sum(_buffer_bytes(experts, slots)) + direct + _ALIGN  # the caller's may start at any address

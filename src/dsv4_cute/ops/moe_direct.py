@@ -1,7 +1,6 @@
 """Planning and launching the expert layer's two kernels for a few tokens, which need no sort."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 
@@ -16,20 +15,12 @@ from dsv4_cute.ops.rows import TYPE_NAMES
 
 MOST_TOKENS = 8  # the N side of one mma.sync
 MOST_CHOICES = 8  # two for each of a token's four lanes
-
-
-class _Plan(NamedTuple):
-    warps: int
-    tiles: int
-    resident: int
-
-
-_GATE_UP, _DOWN = _Plan(8, 2, 4), _Plan(16, 2, 2)
-_BLOCKS, _AHEAD, _DOWN_AHEAD = 2, 1, 1
+MOST_FP8_TOKENS = 2  # each warp quantizes its rows itself, so with more the sorted path is as fast
 
 
 def is_direct(experts: Experts, tokens: int, top_k: int) -> bool:
-    return tokens <= MOST_TOKENS and top_k <= MOST_CHOICES and experts.compute != "fp4"
+    most_tokens = {"bf16": MOST_TOKENS, "fp8": MOST_FP8_TOKENS}.get(experts.compute, 0)
+    return tokens <= most_tokens and top_k <= MOST_CHOICES
 
 
 def launch_direct(
@@ -40,6 +31,7 @@ def launch_direct(
     expert_map: torch.Tensor | None,
     activations: torch.Tensor,
     out: torch.Tensor,
+    expected_rows: int,
 ) -> None:
     """`topk_weights` is contiguous, and `activations` is bf16 scratch space of (slots, I)."""
     gate_up, down, swiglu, device = experts.gate_up, experts.down, experts.swiglu, x.device
@@ -48,10 +40,12 @@ def launch_direct(
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
     numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
     weights = flat_view(topk_weights, torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
-    blocks = _BLOCKS * jit.gpu_of(device).sms
-    first, second = _spec("GateUp", gate_up._layout, x.dtype, _GATE_UP), _spec("Down", down._layout, x.dtype, _DOWN)
-    jit.launch(first, device, x, gate_up._data, gate_up._factors, *ids, activations, *numbers, _AHEAD, blocks)
-    jit.launch(second, device, activations, down._data, down._factors, *ids, *weights, result, _DOWN_AHEAD)
+    blocks = 2 * jit.gpu_of(device).sms
+    # Narrower strips, where they are so few that each still gets a block of its own.
+    tiles = 1 if expected_rows * gate_up._data.shape[1] * 4 <= blocks else 2
+    first, second = _spec("GateUp", gate_up._layout, x.dtype, tiles), _spec("Down", down._layout, x.dtype, 2)
+    jit.launch(first, device, x, gate_up._data, gate_up._factors, *ids, activations, *numbers, blocks)
+    jit.launch(second, device, activations, down._data, down._factors, *ids, *weights, result)
     if result is not out:
         out.copy_(result)
 
@@ -59,10 +53,10 @@ def launch_direct(
 def direct_kernels(format: str, compute: str) -> set[KernelSpec]:
     if compute == "fp4":
         return set()
-    plans = ("GateUp", _GATE_UP), ("Down", _DOWN)
-    return {_spec(name, LAYOUTS[format, compute], dtype, plan) for name, plan in plans for dtype in ROW_TYPES}
+    plans = ("GateUp", 1), ("GateUp", 2), ("Down", 2)
+    return {_spec(name, LAYOUTS[format, compute], dtype, tiles) for name, tiles in plans for dtype in ROW_TYPES}
 
 
 @functools.cache
-def _spec(name: str, layout: str, dtype: torch.dtype, plan: _Plan) -> KernelSpec:
-    return kernel_spec(f"portable.moe_direct.{name}", layout=layout, dtype=TYPE_NAMES[dtype], **plan._asdict())
+def _spec(name: str, layout: str, dtype: torch.dtype, tiles: int) -> KernelSpec:
+    return kernel_spec(f"portable.moe_direct.{name}", layout=layout, dtype=TYPE_NAMES[dtype], tiles=tiles)
