@@ -117,6 +117,14 @@ def test_16_bit_types(device, mode, tokens, dtype, weight_type):
     layer.check(out, x.to(dtype), ids, weights.to(weight_type))
 
 
+@pytest.mark.parametrize("tokens", EACH_PATH)
+def test_fp16_rows_may_have_activations_beyond_fp16(device, tokens):
+    layer = make_layer(device, "mxfp4", swiglu=SwiGLU())
+    x, ids, weights = draw(layer, tokens)
+    routed = (x * 128).half(), ids, weights * 2**-12
+    layer.check(run_moe(routed[0], layer.experts, *routed[1:]), *routed)
+
+
 @pytest.mark.parametrize(
     ("mode", "count", "hidden", "intermediate"),
     [("nvfp4", 70, 16, 48), ("nvfp4", 3, 2320, 16), ("mxfp4", 1024, 32, 32), ("mxfp4-fp8", 70, 160, 32)]

@@ -9,11 +9,15 @@ from dsv4_cute.reference.quantize import dequantize, quantize_fp8, quantize_nvfp
 
 
 def grouped_gemm(
-    x: torch.Tensor | QuantizedTensor, weights: PackedWeights, ends: torch.Tensor | None, swiglu: SwiGLU | None = None
+    x: torch.Tensor | QuantizedTensor,
+    weights: PackedWeights,
+    ends: torch.Tensor | None,
+    swiglu: SwiGLU | None = None,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     rows = rows_as_multiplied(x, weights.compute)
     experts, n, _ = weights._sizes
-    dtype = torch.float16 if isinstance(x, torch.Tensor) and x.dtype == torch.float16 else torch.bfloat16
+    dtype = dtype or (torch.float16 if isinstance(x, torch.Tensor) and x.dtype == torch.float16 else torch.bfloat16)
     out = rows.new_zeros(len(rows), n // 2 if swiglu else n, dtype=dtype)
     bounds = _bounds(ends, experts, len(rows))
     for expert in range(experts):

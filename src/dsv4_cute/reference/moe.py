@@ -16,7 +16,7 @@ def moe(
     top_k = topk_ids.shape[1]
     slots, ends = sort_slots(topk_ids, expert_map, experts.num_experts)
     rows = x.bfloat16() if experts.compute == "fp4" else x  # sorted as bf16, and only then quantized
-    activations = grouped_gemm(rows[slots // top_k], experts.gate_up, ends, experts.swiglu)
+    activations = grouped_gemm(rows[slots // top_k], experts.gate_up, ends, experts.swiglu, torch.bfloat16)
     results = grouped_gemm(activations, experts.down, ends)
     total = torch.zeros_like(x, dtype=torch.float32)
     for choice in range(top_k):
