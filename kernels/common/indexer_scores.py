@@ -71,16 +71,6 @@ def swizzled_rows(*shape: int) -> cute.ComposedLayout:
     return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
 
 
-def load_fragment(copy: cute.TiledCopy, source: cute.Tensor, fragment: cute.Tensor) -> None:
-    """Read one operand of a matrix instruction from shared memory."""
-    own = copy.get_slice(cute.arch.thread_idx()[0] & 127)
-    cute.copy(copy, own.partition_S(source), own.retile(fragment))
-
-
-def ldmatrix() -> cute.CopyAtom:
-    return cute.make_copy_atom(cute.nvgpu.warp.LdMatrix8x8x16bOp(False, 4), Float8E4M3FN)
-
-
 class ScoreKernel:
     """A warpgroup multiplies `columns` of queries x heads at a time.
 

@@ -2,6 +2,7 @@
 packed weights, the pipeline and the epilogue are those of the Hopper kernel.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import cutlass
@@ -11,10 +12,13 @@ from cutlass import Float32, Int32
 from dsv4_cute.kernels.common.gemm.kernel import GroupedGemmBase
 from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
 from dsv4_cute.kernels.common.ptx.mma import mma_sync
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices
 
 
 class GroupedGemm(GroupedGemmBase):
+    registers: Mapping[int, tuple[int, int]] = {2: (40, 232), 4: (32, 112)}
+
     @cute.jit
     def multiply(
         self, width: cutlass.Constexpr, sums: cute.Tensor, turn: Int32, stages: Int32, slab: Int32, split: Int32
@@ -23,31 +27,43 @@ class GroupedGemm(GroupedGemmBase):
         stage, phase = self.ring.place(turn)
         for now in cutlass.range(turn, turn + stages, unroll=1):
             self.ring.wait_full(stage, phase)
-            units = [self.load_unit(stage, slab + s, split) for s in range(t.slabs_per_group)]
             if cutlass.const_expr(t.fp8):
-                step_sums = cute.make_rmem_tensor((width // 2, t.slabs_per_group), Float32)
-                step_sums.fill(0.0)
-                self._multiply_step(width, step_sums, units, self.panels(stage, split))
-                scales = self.load_row_scales(range(width), now, split)
-                for s in cutlass.range_constexpr(t.slabs_per_group):
-                    self.add_scaled(sums[None, s], step_sums[None, s], range(width), scales)
+                self._step_fp8(width, sums, now, stage, slab, split)
             else:
-                self._multiply_step(width, sums, units, self.panels(stage, split))
+                self._step_bf16(width, sums, stage, slab, split)
             self.ring.release(stage)
             stage, phase = self.ring.advance(stage, phase)
 
-    def _multiply_step(self, width: int, sums: cute.Tensor, units: list[Any], panels: Int32) -> None:
-        """One ldmatrix brings 8 tokens for two MMAs, and serves each of the warp's slabs."""
-        t = self.tiling
-        lane = cute.arch.lane_idx()
-        for pair in range(2 * t.panels_per_step):
-            swizzled_chunk = (pair % 2 * 4 + (lane >> 3)) ^ (lane & 7)
-            tokens = panels + pair // 2 * t.panel_bytes + (lane & 7) * PANEL_BYTES + swizzled_chunk * 16
-            weights = [self.decode(codes, levels, 2 * pair, 2) for codes, levels in units]
+    def _step_bf16(self, width: int, sums: cute.Tensor, stage: Int32, slab: Int32, split: Int32) -> None:
+        units = [self.load_unit(stage, slab + s, split) for s in range(self.tiling.slabs_per_group)]
+        for pair in range(4):
+            weights = [self.decode(*unit, 2 * pair, 2) for unit in units]
             for eight in range(width // 8):
-                b = load_matrices(tokens + eight * 8 * PANEL_BYTES)
+                b = self._load_tokens(stage, split, eight, pair)
                 for s, a in enumerate(weights):
                     values = [sums[4 * eight + i, s] for i in range(4)]
-                    values = mma_sync(mma_sync(values, a[:4], b[:2], t.fp8), a[4:], b[2:], t.fp8)
-                    for i, value in enumerate(values):
+                    for i, value in enumerate(mma_sync(mma_sync(values, a[:4], b[:2]), a[4:], b[2:])):
                         sums[4 * eight + i, s] = value
+
+    def _step_fp8(self, width: int, sums: cute.Tensor, turn: Int32, stage: Int32, slab: Int32, split: Int32) -> None:
+        """16 tokens of one slab at a time: chips without an FP8 mma.sync widen its operands, which takes registers."""
+        for s in range(self.tiling.slabs_per_group):
+            a = self.decode(*self.load_unit(stage, slab + s, split), 0, 4)
+            for first in range(0, width, 16):
+                if first or s:
+                    end_basic_block(stage, first + s)
+                tokens, step_sums = range(first, min(first + 16, width)), []
+                for token in tokens[::8]:
+                    b = [word for pair in range(2) for word in self._load_tokens(stage, split, token // 8, pair)]
+                    values = [Float32(0)] * 4
+                    for k in range(4):
+                        values = mma_sync(values, a[4 * k : 4 * k + 4], b[2 * k : 2 * k + 2], fp8=True)
+                    step_sums += values
+                self.add_scaled(sums[None, s], step_sums, tokens, self.load_row_scales(tokens, turn, split))
+
+    def _load_tokens(self, stage: Int32, split: Int32, eight: int, pair: int) -> list[Any]:
+        """The B registers of 8 tokens, for a pair of MMAs."""
+        lane = cute.arch.lane_idx()
+        swizzled_chunk = (pair % 2 * 4 + (lane >> 3)) ^ (lane & 7)
+        panel = self.panels(stage, split) + pair // 2 * self.tiling.panel_bytes
+        return load_matrices(panel + (lane & 7) * PANEL_BYTES + swizzled_chunk * 16 + eight * 8 * PANEL_BYTES)

@@ -3,34 +3,42 @@
 from collections.abc import Iterator
 
 import cutlass.cute as cute
-from cutlass import Float8E4M3FN, Float32
-from cutlass.cute.nvgpu import warp
+from cutlass import Float32, Int32
 
-from dsv4_cute.kernels.common.indexer_geometry import HEAD_DIM, PAGE_KEYS
-from dsv4_cute.kernels.common.indexer_scores import ScoreKernel, ldmatrix, load_fragment
+from dsv4_cute.kernels.common.indexer_geometry import HEAD_DIM
+from dsv4_cute.kernels.common.indexer_scores import ScoreKernel
+from dsv4_cute.kernels.common.ptx.mma import mma_sync
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
+from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices
 
 _STEP = 64
 
 
+def _address(rows: cute.Tensor, row: Int32, chunk: Int32) -> Int32:
+    """Of 16 bytes of a row, under the 128-byte swizzle."""
+    return Int32(rows.iterator.toint()) + row * HEAD_DIM + (chunk ^ (row & 7)) * 16
+
+
 class IndexerScores(ScoreKernel):
     """Each warp multiplies 16 keys of a tile by 64 columns at a time."""
-
-    registers = 40, 232  # sm_100a widens FP8 operands to fp16 in registers, and would spill at an even split
 
     def __init__(self, heads: int, paged: bool, columns: int, share_keys: bool) -> None:
         q_stages = 1 if share_keys else 2
         super().__init__(heads, paged, columns, share_keys, warpgroups=2, stages=6, q_stages=q_stages)
 
     def multiply(self, keys: cute.Tensor, q: cute.Tensor) -> Iterator[cute.Tensor]:
-        op = warp.MmaFP8Op(Float8E4M3FN, Float32, (16, 8, 32))
-        mma = cute.make_tiled_mma(op, (4, 1, 1), permutation_mnk=(PAGE_KEYS, 16, 32))
-        a = cute.make_rmem_tensor(mma.partition_shape_A((PAGE_KEYS, HEAD_DIM)), Float8E4M3FN)
-        load_fragment(cute.make_tiled_copy_A(ldmatrix(), mma), keys, a)
-
-        for i in range(self.width // _STEP):
-            b = cute.make_rmem_tensor(mma.partition_shape_B((_STEP, HEAD_DIM)), Float8E4M3FN)
-            load_fragment(cute.make_tiled_copy_B(ldmatrix(), mma), cute.local_tile(q, (_STEP, HEAD_DIM), (i, 0)), b)
-            products = cute.make_rmem_tensor(mma.partition_shape_C((PAGE_KEYS, _STEP)), Float32)
-            products.fill(0.0)
-            cute.gemm(mma, products, a, b, products)
+        lane, warp = cute.arch.lane_idx(), cute.arch.thread_idx()[0] >> 5 & 3
+        a = [load_matrices(_address(keys, 16 * warp + (lane & 15), 2 * k + (lane >> 4))) for k in range(4)]
+        halves = [_address(q, lane & 7, 4 * half + (lane >> 3)) for half in range(2)]
+        for first in range(0, self.width, _STEP):
+            products = cute.make_rmem_tensor(_STEP // 2, Float32)
+            for eight in range(_STEP // 8):
+                if (first or eight) and eight % 2 == 0:
+                    end_basic_block(Int32(keys.iterator.toint()), first + eight)
+                b = [word for half in halves for word in load_matrices(half + (first + 8 * eight) * HEAD_DIM)]
+                sums = [Float32(0)] * 4
+                for k in range(4):
+                    sums = mma_sync(sums, a[k], b[2 * k : 2 * k + 2], fp8=True)
+                for i, value in enumerate(sums):
+                    products[4 * eight + i] = value
             yield products

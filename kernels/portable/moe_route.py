@@ -1,7 +1,7 @@
 """The first step of an expert layer: sort the slots by expert, and copy each token's row to its slots' places.
 
-The sort is a stable counting sort. Every block counts all the ids for
-itself and then places only its own tokens, so that blocks never wait for one another and one launch does it all.
+The sort is a stable counting sort. Every block counts all the ids for itself and then places only its own tokens,
+so that blocks never wait for one another and one launch does it all.
 The repeated counting is cheap: an id is 4 bytes from L2, and the row that it moves is thousands.
 """
 
@@ -14,13 +14,16 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Uint8, Uint32, const_expr
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, local_experts, prefetch_map
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
+from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
 from dsv4_cute.kernels.common.ptx.routing import count_in_shared
+from dsv4_cute.kernels.common.ptx.words import store_words
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
-from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, widen
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, widen
 
 LANES = 32
 ALL_LANES = 0xFFFFFFFF
 VECTOR = 8  # the 16-bit values in one 16-byte access
+WORDS = VECTOR // 2
 FP8_GROUP = 128
 
 
@@ -71,7 +74,7 @@ class Route:
         grid = (cute.ceil_div(x.shape[0], run), shares, 1)
         routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
         self.kernel(x, routing, places, ends, rows, row_scales, run).launch(
-            grid=grid, block=(self.threads, 1, 1), stream=stream, use_pdl=True
+            grid=grid, block=(self.threads, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
 
     @cute.kernel
@@ -107,7 +110,7 @@ class Route:
         cute.arch.griddepcontrol_wait()
 
         # The first piece is on its way during the sort, which at decode sizes hides the only load.
-        values = cute.make_rmem_tensor((VECTOR, self.vectors), self.dtype)
+        values = cute.make_rmem_tensor((WORDS, self.vectors), Int32)
         self.load_piece(x[first_token + cutlass.min(token, tokens - 1), None], piece, values)
 
         expert = self.count(routing, places.shape[0], ends.shape[0], first_slot, counts)
@@ -209,7 +212,8 @@ class Route:
         # Lanes past the end repeat the row's last vector, which leaves the largest value of a short FP8 group as it is.
         for i in cutlass.range_constexpr(self.vectors):
             vector = cutlass.min(self.vector_of(piece, i), row.shape[0] // VECTOR - 1)
-            cute.autovec_copy(cute.local_tile(row, (VECTOR,), (vector,)), values[None, i])
+            for j, word in enumerate(load_run(row.iterator + vector * VECTOR, VECTOR)):
+                values[j, i] = word
 
     @cute.jit
     def store_piece(
@@ -222,19 +226,16 @@ class Route:
         row_scales: Any,
     ) -> None:
         """Convert a piece once, and write it to the `destination` of each lane in the mask `live`."""
-        converted = cute.make_rmem_tensor((VECTOR, self.vectors), rows.element_type)
-        scales = cute.make_rmem_tensor(self.vectors, Float32)
+        converted, scales = [], []
         for i in cutlass.range_constexpr(self.vectors):
+            words = [values[j, i] for j in range(WORDS)]
             if const_expr(self.fp8):
-                pairs = cute.recast_tensor(values[None, i], Int32)
-                words = [pairs[j] for j in range(VECTOR // 2)]
                 amax = lanes_max(abs_max_of_words(words, self.dtype), FP8_GROUP // VECTOR)
-                codes = cute.recast_tensor(converted[None, i], Int32)
-                (codes[0], codes[1]), scales[i] = quantize_to_fp8(widen(words, self.dtype), amax)
-            elif const_expr(self.dtype is BFloat16):
-                converted[None, i] = values[None, i].load()
-            else:
-                converted[None, i] = values[None, i].load().to(Float32).to(BFloat16)
+                words, scale = quantize_to_fp8(widen(words, self.dtype), amax)
+                scales.append(scale)
+            elif const_expr(self.dtype is not BFloat16):
+                words = [pack_pair(*unpack_pair(word, self.dtype), BFloat16) for word in words]
+            converted.append(words)
         while live != 0:
             lane = cute.arch.bfind(live)
             live ^= Uint32(1) << lane
@@ -242,7 +243,7 @@ class Route:
             for i in cutlass.range_constexpr(self.vectors):
                 vector = self.vector_of(piece, i)
                 if vector * VECTOR < rows.shape[1]:
-                    cute.autovec_copy(converted[None, i], cute.local_tile(rows[row, None], (VECTOR,), (vector,)))
+                    store_words(rows[row, None].iterator + vector * VECTOR, converted[i])
                     if const_expr(self.fp8):
                         if vector & (FP8_GROUP // VECTOR - 1) == 0:
                             row_scales[row, vector // (FP8_GROUP // VECTOR)] = scales[i]

@@ -10,7 +10,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dsv4_cute.kernels.common.gemm.kernel import GroupedGemmBase
 from dsv4_cute.kernels.common.gemm.tiling import PANEL_BYTES
-from dsv4_cute.kernels.common.ptx.gemm_math import end_basic_block
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 
 _SUM_REGISTERS = 200  # of a thread's 240; the rest hold decoded weights and addresses
 

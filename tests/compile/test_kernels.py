@@ -66,9 +66,8 @@ def dry_run(tmp_path_factory):
 @functools.cache
 def warmed(arch):
     """What the built-in models launch on this chip."""
-    modes = [None, "fp4"] if arch == "sm_100a" and any(name.startswith("sm100.") for name in FAMILIES) else [None]
-    models = map(read_manifest, built_in_models())
-    return {spec for model in models for mode in modes for spec in model_kernels(model, arch, compute=mode)}
+    specs = {spec for model in built_in_models() for spec in model_kernels(read_manifest(model), arch)}
+    return specs | model_kernels(read_manifest("v4-pro"), arch, compute="fp4") if arch == "sm_100a" else specs
 
 
 def most_varied(specs, count):

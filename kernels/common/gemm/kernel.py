@@ -3,6 +3,7 @@
 Persistent blocks of one producer warpgroup and `groups` consumer warpgroups. A subclass supplies `multiply`.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import cutlass
@@ -18,14 +19,15 @@ from dsv4_cute.kernels.common.gemm.ring import Ring
 from dsv4_cute.kernels.common.gemm.schedule import Offsets, divide, divide_up
 from dsv4_cute.kernels.common.gemm.tiling import ROUND, Tiling
 from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_fp8, fp8_level
+from dsv4_cute.kernels.common.ptx.scheduling import late_zero
 from dsv4_cute.kernels.common.ptx.shared_memory import fence_before_async_copy, load_shared, store_global
 from dsv4_cute.kernels.common.swiglu import Activation
 
-# Consumer warpgroups to the registers of a producer thread and of a consumer thread.
-_REGISTERS = {2: (24, 240), 4: (32, 112)}
-
 
 class GroupedGemmBase:
+    # For each count of consumer warpgroups, the registers of a producer thread and of a consumer thread.
+    registers: Mapping[int, tuple[int, int]] = {2: (24, 240), 4: (32, 112)}
+
     def __init__(self, **settings: Any) -> None:
         self.tiling = Tiling(**settings)
         self.ring = Ring(self.tiling)
@@ -110,12 +112,12 @@ class GroupedGemmBase:
             cute.arch.sync_threads()
 
         if warp >= 4 * t.groups:
-            cute.arch.setmaxregister_decrease(_REGISTERS[t.groups][0])
+            cute.arch.setmaxregister_decrease(self.registers[t.groups][0])
             live_rows = self.producer.run(atom, inputs, warp & 3)
             if zero_tail != 0:
                 self.zero_rows_from(live_rows, out.values)
         else:
-            cute.arch.setmaxregister_increase(_REGISTERS[t.groups][1])
+            cute.arch.setmaxregister_increase(self.registers[t.groups][1])
             # In this order, the next kernel may read what the previous one wrote before its own wait.
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
@@ -181,6 +183,9 @@ class GroupedGemmBase:
         if cutlass.const_expr(middle == 0):
             self.multiply(widths[0], sums, turn, stages, slab, split)
             cute.arch.sync_warp()  # gives the loop an exit of its own: else the unused sums are zeroed inside it
+            for s in cutlass.range_constexpr(sums.shape[1]):
+                for i in cutlass.range_constexpr(widths[0] // 2, sums.shape[0]):
+                    sums[i, s] = late_zero()
         elif rows <= widths[middle - 1]:
             self.multiply_at_width(widths[:middle], rows, sums, turn, stages, slab, split)
         else:
@@ -225,6 +230,6 @@ class GroupedGemmBase:
         counts = {first: min(16, tokens.stop - first) // 4 for first in tokens[::16]}
         return [scale for first, count in counts.items() for scale in load_shared(at + first * 4, count, Float32)]
 
-    def add_scaled(self, sums: cute.Tensor, step_sums: cute.Tensor, tokens: range, scales: list[Any]) -> None:
+    def add_scaled(self, sums: cute.Tensor, step_sums: Any, tokens: range, scales: list[Any]) -> None:
         for i in range(len(tokens) // 2):
             sums[tokens.start // 2 + i] += step_sums[i] * scales[i // 4 * 2 + i % 2]

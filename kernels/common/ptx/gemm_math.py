@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Float32, Int32
 
 from dsv4_cute.kernels.common.gemm.layout import BF16_FIELD, SPARE_BITS, SPREAD
-from dsv4_cute.kernels.common.ptx.inline import effect, pure
+from dsv4_cute.kernels.common.ptx.inline import pure
 
 _BOTH_HALVES = 0x10001
 
@@ -48,13 +48,6 @@ def decode_to_fp8(codes: Any, level: Any, e5m2: bool = False) -> list[Any]:
     selectors = codes & 0x77777777
     text = "{.reg .b32 m; prmt.b32 m, $1, $2, $3; lop3.b32 $0, $4, 0x80808080, m, 0xEA;}"
     return [pure(text, Int32, *table, selectors, codes), pure(text, Int32, *table, selectors >> 16, codes * 16)]
-
-
-def end_basic_block(stage: Any, site: int) -> None:
-    """A branch that is never taken, different at each `site`. Without it ptxas moves the arithmetic on one wgmma's
-    result down past the next wgmma, and then spills.
-    """
-    effect("{.reg .pred p; setp.eq.s32 p, $0, $1; @p trap;}", stage, 100 + site)
 
 
 def min_keeping_nan(a: Any, b: Any) -> Any:

@@ -28,6 +28,7 @@ def _shapes(fp8: bool, wgmma: bool) -> dict[str, dict[str, Any]]:
         "narrow": {"slabs": 4, "groups": 4, "widths": _eights(32), "most_stages": 4},
     }
     if not wgmma:
+        shapes["narrow"]["groups"] = 2 if fp8 else 4  # FP8 on mma.sync needs more registers than four can have
         return shapes | {"wide": {"slabs": 4, "groups": 2, "widths": (16, 32, 48, 64)}}
     shapes["medium"] = {"slabs": 4, "groups": 2 if fp8 else 4, "widths": _eights(96)}
     if not fp8:

@@ -40,21 +40,32 @@ def launch_direct(
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
     numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
     weights = flat_view(topk_weights, torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
-    blocks = 2 * jit.gpu_of(device).sms
+    gpu = jit.gpu_of(device)
+    blocks, widest = 2 * gpu.sms, _most_tiles(gpu.wgmma, x.dtype)
     # Narrower strips, where they are so few that each still gets a block of its own.
-    tiles = 1 if expected_rows * gate_up._data.shape[1] * 4 <= blocks else 2
-    first, second = _spec("GateUp", gate_up._layout, x.dtype, tiles), _spec("Down", down._layout, x.dtype, 2)
+    tiles = 1 if expected_rows * gate_up._data.shape[1] * 4 <= blocks else widest
+    first, second = _spec("GateUp", gate_up._layout, x.dtype, tiles), _spec("Down", down._layout, x.dtype, widest)
     jit.launch(first, device, x, gate_up._data, gate_up._factors, *ids, activations, *numbers, blocks)
     jit.launch(second, device, activations, down._data, down._factors, *ids, *weights, result)
     if result is not out:
         out.copy_(result)
 
 
-def direct_kernels(format: str, compute: str) -> set[KernelSpec]:
+def direct_kernels(arch: str, format: str, compute: str) -> set[KernelSpec]:
     if compute == "fp4":
         return set()
-    plans = ("GateUp", 1), ("GateUp", 2), ("Down", 2)
-    return {_spec(name, LAYOUTS[format, compute], dtype, tiles) for name, tiles in plans for dtype in ROW_TYPES}
+    layout, specs = LAYOUTS[format, compute], set[KernelSpec]()
+    for dtype in ROW_TYPES:
+        widest = _most_tiles(jit.uses_wgmma(arch), dtype)
+        specs |= {
+            _spec(name, layout, dtype, tiles) for name, tiles in (("GateUp", 1), ("GateUp", widest), ("Down", widest))
+        }
+    return specs
+
+
+def _most_tiles(hopper: bool, dtype: torch.dtype) -> int:
+    """In a strip. Two would spill registers on other chips, and where rows must be converted."""
+    return 2 if hopper and dtype == torch.bfloat16 else 1
 
 
 @functools.cache
