@@ -18,9 +18,10 @@ from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, local_experts
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.gemm.layout import CODE_BYTES, GAIN, STEP, STEP_BYTES
-from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
+from dsv4_cute.kernels.common.ptx.floats import to_bf16_pair
 from dsv4_cute.kernels.common.ptx.gemm_math import bf16_scale_pair, decode_to_bf16, decode_to_fp8, fp8_level
 from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, prefetch_bulk, store_shared
 from dsv4_cute.kernels.common.ptx.streaming import (
     copy_or_clear,
@@ -173,10 +174,24 @@ class DirectGemm:
         """The column, within each half of N, of this lane's sums."""
         return (strip * self.tiles + tile) * TILE_COLUMNS + (cute.arch.lane_idx() >> 2)
 
+    def zeros(self) -> list[list[Float32]]:
+        return [[Float32(0)] * 4 for _ in range(self.tiles)]
+
     def multiply(
-        self, weights: Weights, expert: Int32, strip: Int32, step: Int32, rows: cute.Tensor, row: Int32, panel: Int32
+        self,
+        weights: Weights,
+        expert: Int32,
+        strip: Int32,
+        step: Int32,
+        rows: cute.Tensor,
+        row: Int32,
+        panel: Int32,
+        start: list[list[Float32]],
     ) -> list[list[Float32]]:
-        """One step of a strip times `rows[row]` of each token: for each tile, two tokens' gate and then up sums."""
+        """`start` plus one step of a strip times `rows[row]` of each token.
+
+        Both hold, for each tile, two tokens' gate and then up sums.
+        """
         lane, level_words = cute.arch.lane_idx(), (self.unit_bytes - CODE_BYTES) // 128
         unit, part = self._unit(weights, expert, strip, step)
         thread = Uint32(part * (self.tiles * LANES) + lane)  # of the slab's 128, in the first tile
@@ -191,16 +206,18 @@ class DirectGemm:
         if self.fp8:
             self._quantize_panel(panel, rows.element_type, row)
 
-        sums = [[Float32(0)] * 4 for _ in units]
+        sums = self.zeros() if self.fp8 else start
         for block in range(STEP // 32):
+            if block and self.tiles > 1 and not self.fp8:
+                end_basic_block(step, block)
             b = load_matrices(panel + (lane & 7) * _PANEL_ROW + (lane >> 3) * 16 + block * 64)
             if not self.fp8 and rows.element_type is not BFloat16:
-                b = [pack_pair(*unpack_pair(word, rows.element_type), BFloat16) for word in b]
+                b = [to_bf16_pair(word, rows.element_type) for word in b]
             sums = [self._multiply_block(sums[tile], *units[tile], block, b) for tile in range(self.tiles)]
         if self.fp8:
             at = panel + (lane & 3) * (2 * _PANEL_ROW) + _SCALE_AT
             scales = [load_shared(at + i * _PANEL_ROW, 1, Float32)[0] for i in range(2)]
-            sums = [[value * scales[i % 2] for i, value in enumerate(four)] for four in sums]
+            sums = [[start[tile][i] + sums[tile][i] * scales[i % 2] for i in range(4)] for tile in range(self.tiles)]
         cute.arch.sync_warp()  # frees the panel
         return sums
 

@@ -38,8 +38,8 @@ class Inputs(NamedTuple):
     q: Source  # (head of a pair, run, pair, 128)
     keys: Source  # (S, 128), or paged (64, 128, pages)
     key_scales: Source  # (S,), or paged (64, pages)
-    pages: cute.Tensor | None  # (pages, bytes)
-    block_table: cute.Tensor | None
+    pages: Any  # (pages, bytes), or None
+    block_table: Any  # (sequences, columns), or None
     weights: cute.Tensor  # (T, heads)
     q_scales: Int64  # the address of (T, heads) floats, or 0
 
@@ -78,7 +78,7 @@ class ScoreKernel:
     they have the same queries and take tiles in turn. Subclasses supply `multiply`.
     """
 
-    registers: tuple[int, int] | None = None  # for a producer and a consumer thread, where an even split is too few
+    registers: tuple[int, ...] = ()  # for a producer and a consumer thread, where an even split is too few
     least_shared_bytes: int | None = None
 
     def __init__(
@@ -188,12 +188,12 @@ class ScoreKernel:
             share = schedule.plan(shared.spans, ranges, groups, self.grouping)
 
         if warp >= 4 * self.warpgroups:
-            if cutlass.const_expr(self.registers is not None):
+            if cutlass.const_expr(len(self.registers) > 0):
                 cute.arch.setmaxregister_decrease(self.registers[0])
             if warp == 4 * self.warpgroups:
                 self.produce(inputs, shared, groups, share)
         else:
-            if cutlass.const_expr(self.registers is not None):
+            if cutlass.const_expr(len(self.registers) > 0):
                 cute.arch.setmaxregister_increase(self.registers[1])
             self.consume(inputs, shared, groups, share, scores, warp >> 2)
 

@@ -87,9 +87,10 @@ class GateUp(DirectGemm):
             sums = cute.make_rmem_tensor((4, self.tiles), Float32)
             sums.fill(0.0)
             for step in cutlass.range(warp, steps, WARPS, unroll=1):
-                products = self.multiply(weights, expert, strip, step, x, token, shared.panel)
+                earlier = [[sums[i, tile] for i in range(4)] for tile in range(self.tiles)]
+                later = self.multiply(weights, expert, strip, step, x, token, shared.panel, earlier)
                 for i in cutlass.range_constexpr(4 * self.tiles):
-                    sums[i] += products[i // 4][i % 4]
+                    sums[i] = later[i // 4][i % 4]
 
             wait_for_copies()  # in a warp that had no step
             cute.arch.sync_threads()  # the sums of the strip before have been read
@@ -184,7 +185,8 @@ class Down(DirectGemm):
             self.prefetch_step(weights, choices, strip, next_rank, next_step)
             expert = choices.chosen[rank]
             self.fetch_factors(weights, expert, strip, shared)
-            products = self.multiply(weights, expert, strip, step, rows, table[0, lane >> 2, rank], shared.panel)
+            row = table[0, lane >> 2, rank]
+            products = self.multiply(weights, expert, strip, step, rows, row, shared.panel, self.zeros())
             factors = [self.factors_of(shared, tile) for tile in range(self.tiles)]
             cute.arch.sync_warp()  # frees them
             entries = load_shared(Int32(table.iterator.toint()) + rank * (TOKENS * 8) + (lane & 3) * 16, 4)

@@ -14,16 +14,17 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Uint8, Uint32, const_expr
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, local_experts, prefetch_map
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
-from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
+from dsv4_cute.kernels.common.ptx.floats import to_bf16_pair
 from dsv4_cute.kernels.common.ptx.routing import count_in_shared
 from dsv4_cute.kernels.common.ptx.words import store_words
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
-from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, widen
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, store_run, widen
 
 LANES = 32
 ALL_LANES = 0xFFFFFFFF
 VECTOR = 8  # the 16-bit values in one 16-byte access
 WORDS = VECTOR // 2
+SPAN = LANES * VECTOR
 FP8_GROUP = 128
 
 
@@ -101,7 +102,7 @@ class Route:
         for start in cutlass.range_constexpr(0, 2 * self.capacity, self.threads):
             counts[start + thread] = 0
         prefetch_map(routing)
-        pieces = cute.ceil_div(x.shape[1], self.vectors * LANES * VECTOR)  # in a row
+        pieces = cute.ceil_div(x.shape[1], self.vectors * SPAN)  # in a row
         item = share * self.warps + cute.arch.warp_idx()  # token x pieces + piece
         token = item // pieces
         piece = item - token * pieces
@@ -203,16 +204,16 @@ class Route:
                     next_place[expert] = place + Int32(cute.arch.popc(same_expert))
         return place
 
-    def vector_of(self, piece: Int32, i: int) -> Int32:
-        """Which 8 columns of the row this lane holds as its i-th vector."""
-        return (piece * self.vectors + i) * LANES + cute.arch.lane_idx()
+    def first_column(self, piece: Int32) -> Int32:
+        """Of the 8 that this lane holds as its first vector. Each later one is a warp's span further on."""
+        return piece * (self.vectors * SPAN) + cute.arch.lane_idx() * VECTOR
 
-    @cute.jit
     def load_piece(self, row: cute.Tensor, piece: Int32, values: cute.Tensor) -> None:
-        # Lanes past the end repeat the row's last vector, which leaves the largest value of a short FP8 group as it is.
-        for i in cutlass.range_constexpr(self.vectors):
-            vector = cutlass.min(self.vector_of(piece, i), row.shape[0] // VECTOR - 1)
-            for j, word in enumerate(load_run(row.iterator + vector * VECTOR, VECTOR)):
+        """Lanes past the end hold zeros, which leave the largest value of a short FP8 group as it is."""
+        column = self.first_column(piece)
+        source, left = row.iterator + column, row.shape[0] - column
+        for i in range(self.vectors):
+            for j, word in enumerate(load_run(source + i * SPAN, VECTOR, i * SPAN < left)):
                 values[j, i] = word
 
     @cute.jit
@@ -234,16 +235,19 @@ class Route:
                 words, scale = quantize_to_fp8(widen(words, self.dtype), amax)
                 scales.append(scale)
             elif const_expr(self.dtype is not BFloat16):
-                words = [pack_pair(*unpack_pair(word, self.dtype), BFloat16) for word in words]
+                words = [to_bf16_pair(word, self.dtype) for word in words]
             converted.append(words)
+        column = self.first_column(piece)
+        left = rows.shape[1] - column
         while live != 0:
             lane = cute.arch.bfind(live)
             live ^= Uint32(1) << lane
             row = cute.arch.shuffle_sync(destination, lane)
+            to = rows[row, None].iterator + column
             for i in cutlass.range_constexpr(self.vectors):
-                vector = self.vector_of(piece, i)
-                if vector * VECTOR < rows.shape[1]:
-                    store_words(rows[row, None].iterator + vector * VECTOR, converted[i])
-                    if const_expr(self.fp8):
-                        if vector & (FP8_GROUP // VECTOR - 1) == 0:
-                            row_scales[row, vector // (FP8_GROUP // VECTOR)] = scales[i]
+                store_words(to + i * SPAN, converted[i], i * SPAN < left)
+            if const_expr(self.fp8):
+                scales_to = row_scales[row, None].iterator + (column >> 7)
+                for i in cutlass.range_constexpr(self.vectors):
+                    leads_group = (i * SPAN < left) & (column & (FP8_GROUP - 1) == 0)
+                    store_run(scales_to + i * (SPAN // FP8_GROUP), [scales[i]], leads_group)

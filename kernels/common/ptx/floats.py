@@ -55,6 +55,11 @@ def pack_pair(low: Float32, high: Float32, dtype: Any) -> Int32:
     return pure(f"cvt.rn.{_PAIR[dtype]}.f32 $0, $2, $1;", Int32, low, high)
 
 
+def to_bf16_pair(word: Int32, dtype: Any) -> Int32:
+    low, high = unpack_pair(word, dtype)
+    return pack_pair(low, high, BFloat16)
+
+
 def pack_e4m3(a: Any, b: Any, c: Any, d: Any) -> Int32:
     """Four E4M3 bytes, `a` lowest: to nearest, saturating, and 0x7F for NaN."""
     text = """{ .reg .b16 low, high;

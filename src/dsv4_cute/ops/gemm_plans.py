@@ -40,9 +40,10 @@ def _shapes(fp8: bool, wgmma: bool) -> dict[str, dict[str, Any]]:
 @functools.cache
 def plans_for(layout: str, quantize_out: bool, shared_bytes: int, wgmma: bool) -> dict[str, Plan]:
     kernel = "sm90.grouped_gemm.GroupedGemm" if wgmma else "portable.grouped_gemm.GroupedGemm"
-    common = {"layout": layout, "quantize_out": quantize_out, "shared_kib": shared_bytes // 1024}
+    common: dict[str, Any] = {"layout": layout, "quantize_out": quantize_out, "shared_kib": shared_bytes // 1024}
+    common |= {"splits": 1, "most_stages": 6}
     shapes = _shapes(layout == "mxfp4_fp8", wgmma)
-    settings = {name: common | {"splits": 1, "most_stages": 6} | shape for name, shape in shapes.items()}
+    settings = {name: common | shape for name, shape in shapes.items()}
     return {name: Plan(kernel_spec(kernel, **each), Tiling(**each)) for name, each in settings.items()}
 
 

@@ -95,10 +95,10 @@ def moe_workspace_bytes(experts: Experts, tokens: int, top_k: int) -> int:
 def moe_kernels(arch: str, format: str, compute: str, max_tokens: int) -> set[KernelSpec]:
     """Every kernel that `run_moe` may launch for "nvfp4" or "mxfp4" weights, whatever their shapes."""
     if compute == "fp4":
-        return fp4_gemm_kernels(arch) | quantize_nvfp4_kernels(arch) | routing_kernels(arch, False, max_tokens)
+        return fp4_gemm_kernels(arch) | quantize_nvfp4_kernels(arch) | routing_kernels(False, max_tokens)
     fp8 = compute == "fp8"
     gemms = gemm_kernels(arch, format, compute) | gemm_kernels(arch, format, compute, quantize_out=fp8)
-    return gemms | routing_kernels(arch, fp8, max_tokens) | direct_kernels(arch, format, compute)
+    return gemms | routing_kernels(fp8, max_tokens) | direct_kernels(arch, format, compute)
 
 
 def _check_experts(experts: object) -> None:

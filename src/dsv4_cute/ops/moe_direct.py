@@ -41,7 +41,7 @@ def launch_direct(
     numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
     weights = flat_view(topk_weights, torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
     gpu = jit.gpu_of(device)
-    blocks, widest = 2 * gpu.sms, _most_tiles(gpu.wgmma, x.dtype)
+    blocks, widest = 2 * gpu.sms, _most_tiles(gpu.wgmma, down._layout, x.dtype)
     # Narrower strips, where they are so few that each still gets a block of its own.
     tiles = 1 if expected_rows * gate_up._data.shape[1] * 4 <= blocks else widest
     first, second = _spec("GateUp", gate_up._layout, x.dtype, tiles), _spec("Down", down._layout, x.dtype, widest)
@@ -56,16 +56,16 @@ def direct_kernels(arch: str, format: str, compute: str) -> set[KernelSpec]:
         return set()
     layout, specs = LAYOUTS[format, compute], set[KernelSpec]()
     for dtype in ROW_TYPES:
-        widest = _most_tiles(jit.uses_wgmma(arch), dtype)
+        widest = _most_tiles(jit.uses_wgmma(arch), layout, dtype)
         specs |= {
             _spec(name, layout, dtype, tiles) for name, tiles in (("GateUp", 1), ("GateUp", widest), ("Down", widest))
         }
     return specs
 
 
-def _most_tiles(hopper: bool, dtype: torch.dtype) -> int:
-    """In a strip. Two would spill registers on other chips, and where rows must be converted."""
-    return 2 if hopper and dtype == torch.bfloat16 else 1
+def _most_tiles(hopper: bool, layout: str, dtype: torch.dtype) -> int:
+    """In a strip. Two would spill registers on other chips, with NVFP4's scales, or to convert rows."""
+    return 2 if hopper and layout != "nvfp4" and dtype == torch.bfloat16 else 1
 
 
 @functools.cache

@@ -27,11 +27,10 @@ class _Plan(NamedTuple):
 
 _THIN = _Plan(256, 1, 1, 8)  # with few tokens the time is all latency, so each warp gets as little work as can be
 _WIDE = _Plan(1024, 4, 2, 2)  # with many it is all bandwidth
-_WIDE_PORTABLE = _WIDE._replace(route_vectors=2)  # Blackwell would spill with more
 
 
-def _plan_for(tokens: int, hopper: bool) -> _Plan:
-    return _THIN if tokens <= 128 else _WIDE if hopper else _WIDE_PORTABLE
+def _plan_for(tokens: int) -> _Plan:
+    return _THIN if tokens <= 128 else _WIDE
 
 
 def launch_route(
@@ -48,7 +47,7 @@ def launch_route(
     `places` gets each slot's row, or -1 for a dropped slot, and `ends` each expert's end row.
     """
     (tokens, hidden), top_k = x.shape, topk_ids.shape[1]
-    plan = _plan_for(tokens, jit.gpu_of(x.device).wgmma)
+    plan = _plan_for(tokens)
     if plan is _THIN:
         run, shares = 1, _ceil_div(hidden, plan.route_vectors * _COLUMNS_A_VECTOR * plan.route_threads // 32)
     else:  # whole waves of one block an SM, and as few as can be, since each block counts all the ids
@@ -67,14 +66,14 @@ def launch_sum(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch.Ten
     one must wait for its own predecessor before it lets this one start, as the GEMMs do.
     """
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
-    spec = _sum_spec(_plan_for(out.shape[0], jit.gpu_of(out.device).wgmma), out.dtype, topk_weights.dtype)
+    spec = _sum_spec(_plan_for(out.shape[0]), out.dtype, topk_weights.dtype)
     jit.launch(spec, out.device, rows, places, topk_weights, result)
     if result is not out:
         out.copy_(result)
 
 
-def routing_kernels(arch: str, fp8: bool, max_tokens: int) -> set[KernelSpec]:
-    cases = list(itertools.product({_THIN, _plan_for(max_tokens, jit.uses_wgmma(arch))}, ROW_TYPES))
+def routing_kernels(fp8: bool, max_tokens: int) -> set[KernelSpec]:
+    cases = list(itertools.product({_THIN, _plan_for(max_tokens)}, ROW_TYPES))
     return {_route_spec(*case, fp8) for case in cases} | {_sum_spec(*case, w) for case in cases for w in WEIGHT_TYPES}
 
 
