@@ -99,7 +99,7 @@ def host_microseconds(call: Call, calls: int = 100) -> float:
     """Host time of one eager call. The calls are too few to fill the launch queue, so none waits for the GPU."""
     call()
     times = []
-    for _ in range(0 if is_dry_run() else 5):
+    for _ in range(0 if is_dry_run() else 41):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):

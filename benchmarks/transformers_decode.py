@@ -49,18 +49,22 @@ def with_backend(experts: torch.nn.Module, backend: str) -> torch.nn.Module:
 
 
 def decode_seconds(model: PreTrainedModel, modules: dict[str, list], batch: int, steps: int) -> dict[str, float]:
-    """The median time of a decode step. The backends take turns, step by step, on one growing cache."""
-    tokens = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=harness.device())
-    cache = None
+    """The median time of a decode step. The backends take turns, step by step.
+
+    Each has its own cache: attention does more on every fourth step, which would else always fall to the same one.
+    """
+    prompt = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=harness.device())
+    states = dict.fromkeys(modules, (prompt, None))
     times: dict[str, list[float]] = {backend: [] for backend in modules}
     for _ in range(steps + 2):
         for backend, experts in modules.items():
             for layer, module in zip(model.model.layers, experts, strict=True):
                 layer.mlp.experts = module
+            tokens, cache = states[backend]
             torch.cuda.synchronize()
             start = time.perf_counter()
             output = model(tokens, past_key_values=cache, use_cache=True)
-            tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+            states[backend] = output.logits[:, -1:].argmax(-1), output.past_key_values
             torch.cuda.synchronize()
             times[backend].append(time.perf_counter() - start)
     return {backend: statistics.median(each[2:]) for backend, each in times.items()}
@@ -78,7 +82,7 @@ def expert_calls(modules: list, config: DeepseekV4Config, batch: int) -> list[Ca
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=16)
     arguments = parser.parse_args()
 
     register()

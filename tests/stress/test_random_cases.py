@@ -10,6 +10,7 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import Fp8Tensor, Fp8Weight, Mxfp4Tensor, Nvfp4Tensor, SwiGLU
+from dsv4_cute.reference import fp8_gemv as head_reference
 from dsv4_cute.reference import mhc as mhc_reference
 from dsv4_cute.reference import quantize as reference
 from tests.stress.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
@@ -186,7 +187,7 @@ def test_head(device):
         w, x = normal(n, k, device=device), normal(tokens, k, device=device)
         weight = trial.run(dc.quantize_fp8_weight, w, residual=everything)
         what = f"{tokens} x {n} x {k}"
-        trial.expect_rows_close(f"weights, {what}", weight.dequantize(FP64), w, 0.006 if everything else 0.05)
+        trial.expect_same_bits(f"weights, {what}", weight, head_reference.quantize_fp8_weight(w, everything))
         if not everything and trial.random() < 0.5:
             weight = Fp8Weight(weight.values, block_scales=1 + torch.rand(-(-n // 128), k // 128, device=device))
         rows = reference.quantize_fp8(x) if everything else x

@@ -74,7 +74,7 @@ def offset_words(ends: torch.Tensor | None, weights: PackedWeights) -> tuple[tor
 
 def gemm_kernels(arch: str, format: str, compute: str, quantize_out: bool = False) -> set[KernelSpec]:
     """Every kernel that `launch_gemm` may pick for "nvfp4" or "mxfp4" weights, whatever the shapes."""
-    plans = gemm_plans.plans_for(
-        LAYOUTS[format, compute], quantize_out, Gpu(arch, 0).shared_bytes, jit.uses_wgmma(arch)
-    )
-    return {plan.spec for plan in plans.values()}
+    layout, shared_bytes = LAYOUTS[format, compute], Gpu(arch, 0).shared_bytes
+    plans = gemm_plans.plans_for(layout, quantize_out, shared_bytes, jit.uses_wgmma(arch))
+    brief = [gemm_plans.brief_plan(layout, shared_bytes)] if compute == "bf16" else []
+    return {plan.spec for plan in (*plans.values(), *brief)}

@@ -47,6 +47,11 @@ def plans_for(layout: str, quantize_out: bool, shared_bytes: int, wgmma: bool) -
     return {name: Plan(kernel_spec(kernel, **each), Tiling(**each)) for name, each in settings.items()}
 
 
+def brief_plan(layout: str, shared_bytes: int) -> Plan:
+    """For bf16 launches so short that latency counts: there mma.sync beats wgmma on Hopper too."""
+    return plans_for(layout, False, shared_bytes, False)["split"]
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_plan(
     gpu: Gpu, wgmma: bool, layout: str, quantize_out: bool, experts: int, slabs: int, steps: int, rows: int
@@ -55,7 +60,9 @@ def choose_plan(
     split, *others = plans_for(layout, quantize_out, gpu.shared_bytes, wgmma).values()
     busy_experts = max(1, min(experts, rows))
     rows_each = rows / busy_experts
-    if steps >= 8 and rows_each <= (split.tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
+    if layout != "mxfp4_fp8" and 8 <= steps <= 32 and rows_each <= 2 and busy_experts * slabs <= 3 * gpu.sms:
+        chosen = brief_plan(layout, gpu.shared_bytes)
+    elif steps >= 8 and rows_each <= (split.tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
         chosen = split
     else:
         # The narrowest plan that decodes the weights least often, for an expert that is fuller than most.

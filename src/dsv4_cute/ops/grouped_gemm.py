@@ -46,8 +46,10 @@ def run_grouped_gemm(
         out = torch.empty(shape, dtype=dtype, device=device)
     else:
         check_tensor("out", out, (dtype,), shape, device)
-    tensors, numbers = weights._parts()
-    _grouped_gemm(*row_parts(x), tensors, numbers, expert_offsets, activation, out)
+    if torch.compiler.is_compiling():
+        _traced(*row_parts(x), *weights._parts(), expert_offsets, activation, out)
+    else:  # taking the weights apart and together again would be a tenth of the host time
+        _multiply(*row_parts(x), weights, expert_offsets, swiglu, out)
     return out
 
 
@@ -84,7 +86,7 @@ def _check_offsets(offsets: torch.Tensor | None, experts: int, device: torch.dev
 
 
 @opaque("grouped_gemm", mutates=("out",))
-def _grouped_gemm(
+def _traced(
     x_tensors: list[torch.Tensor],
     x_format: str,
     x_group: int,
@@ -95,7 +97,18 @@ def _grouped_gemm(
     out: torch.Tensor,
 ) -> None:
     weights = PackedWeights._from_parts(weight_tensors, weight_numbers)
-    swiglu = swiglu_from_numbers(*activation)
+    _multiply(x_tensors, x_format, x_group, weights, offsets, swiglu_from_numbers(*activation), out)
+
+
+def _multiply(
+    x_tensors: list[torch.Tensor],
+    x_format: str,
+    x_group: int,
+    weights: PackedWeights,
+    offsets: torch.Tensor | None,
+    swiglu: SwiGLU | None,
+    out: torch.Tensor,
+) -> None:
     if out.device.type == "cpu":
         out.copy_(reference.grouped_gemm(rows_from_parts(x_tensors, x_format, x_group), weights, offsets, swiglu))
     elif out.shape[0]:
@@ -120,9 +133,9 @@ def _result(out: torch.Tensor, in_place: bool) -> torch.Tensor:
 
 def _bf16_rows(tensors: list[torch.Tensor], format: str, group: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """bf16 rows, and NVFP4's global scales: those wait for the fp32 sums, so that the rows expand exactly."""
+    if format == "plain" and tensors[0].dtype == torch.bfloat16:
+        return dense(tensors[0]), None
     x = rows_from_parts(tensors, format, group)
-    if isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16:
-        return dense(x), None
     rows = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
     dequantize_into(rows, x, global_scale=False)
     return rows, dense(x.global_scale.reshape(-1, 1), align=4) if isinstance(x, Nvfp4Tensor) else None

@@ -4,20 +4,20 @@ import torch
 
 from dsv4_cute.formats.fp8_weight import Fp8Weight, dequantize_slab, row_slabs
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor
-from dsv4_cute.reference.quantize import E4M3_MAX, dequantize
+from dsv4_cute.reference.quantize import E4M3_MAX, dequantize, divide
 
 INT4_MAX = 7
 
 
 def quantize_fp8_weight(w: torch.Tensor, residual: bool = False) -> Fp8Weight:
     w = w.float()
-    scales = w.abs().amax(dim=1, keepdim=True) / E4M3_MAX
+    scales = divide(w.abs().amax(dim=1, keepdim=True), E4M3_MAX)
     scales = torch.where(scales == 0, 1, scales)
     values = (w / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
     if not residual:
         return Fp8Weight(values, scales)
     errors = (w - values.float() * scales).unflatten(1, (-1, FP8_GROUP))
-    steps = errors.abs().amax(dim=2) / INT4_MAX
+    steps = divide(errors.abs().amax(dim=2), INT4_MAX)
     codes = (errors / steps[..., None]).nan_to_num(0).round().clamp(-INT4_MAX, INT4_MAX).flatten(1)
     nibbles = codes.to(torch.int8).view(torch.uint8) & 15
     return Fp8Weight(values, scales, residual=nibbles[:, 0::2] | nibbles[:, 1::2] << 4, residual_scales=steps)

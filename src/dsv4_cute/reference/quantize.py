@@ -46,10 +46,10 @@ def quantize_nvfp4(
     block_amax = blocks.abs().amax(dim=-1)
     if isinstance(global_scale, str):
         amax = _amax(block_amax) if global_scale == "row" else _amax(block_amax.flatten()).reshape(())
-        global_scale = _one_nan(_divide(amax.clamp(min=1e-8), divisor))
+        global_scale = _one_nan(divide(amax.clamp(min=1e-8), divisor))
     elif not isinstance(global_scale, torch.Tensor):
         global_scale = torch.full((), global_scale, dtype=torch.float32, device=x.device)
-    scales = _encode_e4m3((_divide(block_amax, E2M1_MAX) / global_scale).clamp(min=2.0**-6))
+    scales = _encode_e4m3((divide(block_amax, E2M1_MAX) / global_scale).clamp(min=2.0**-6))
     multipliers = global_scale.reciprocal() / scales.float()
     return Nvfp4Tensor(encode_e2m1((blocks * multipliers[..., None]).flatten(-2)), scales, global_scale)
 
@@ -67,7 +67,7 @@ def quantize_fp8(x: torch.Tensor, group: int | None = FP8_GROUP, power_of_two: b
     columns = x.shape[-1]
     groups, width = count_groups(columns, group), min(group or columns, columns)
     padded = torch.nn.functional.pad(x.float(), (0, groups * width - columns)).unflatten(-1, (groups, width))
-    scales = _divide(_amax(padded.abs()).clamp(min=1e-4), E4M3_MAX)
+    scales = divide(_amax(padded.abs()).clamp(min=1e-4), E4M3_MAX)
     if power_of_two:
         rounded_up = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         scales = torch.where(scales.isnan(), scales, rounded_up)
@@ -105,7 +105,7 @@ def _amax(sizes: torch.Tensor) -> torch.Tensor:
     return sizes.amax(dim=-1, keepdim=True) if sizes.shape[-1] else sizes.new_zeros((*sizes.shape[:-1], 1))
 
 
-def _divide(x: torch.Tensor, divisor: float) -> torch.Tensor:
+def divide(x: torch.Tensor, divisor: float) -> torch.Tensor:
     """A true division: on a GPU, torch multiplies by the reciprocal of a Python number."""
     return x / x.new_full((), divisor)
 

@@ -14,7 +14,7 @@ from dsv4_cute.warming.manifest import Manifest
 from dsv4_cute.warming.workloads import Inputs, Workload, workloads
 
 _CPU = torch.device("cpu")
-_TOKEN_COUNTS = (17, 1, 2, 70, 150, 300, 800, 1400)
+_TOKEN_COUNTS = (17, 1, 2, 50, 100, 150, 300, 500, 800)
 
 
 class Trial(NamedTuple):
@@ -73,7 +73,7 @@ def _shrunk(model: Manifest) -> Manifest:
         return min(size, 1024 + size % 128)
 
     experts = model.experts and dataclasses.replace(
-        model.experts, intermediate=smaller(model.experts.intermediate), count=8, top_k=2
+        model.experts, intermediate=smaller(model.experts.intermediate), count=5, top_k=2
     )
     vocabulary = model.vocabulary and min(model.vocabulary, 16384)
     return dataclasses.replace(model, hidden=smaller(model.hidden), experts=experts, vocabulary=vocabulary)
