@@ -56,8 +56,9 @@ def decode_seconds(model: PreTrainedModel, modules: dict[str, list], batch: int,
     prompt = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=harness.device())
     states = dict.fromkeys(modules, (prompt, None))
     times: dict[str, list[float]] = {backend: [] for backend in modules}
-    for _ in range(steps + 2):
-        for backend, experts in modules.items():
+    for step in range(steps + 2):
+        for backend in modules:
+            experts = modules[backend if step else OURS]  # on the prompt, batched_mm would copy 48 GiB of weights
             for layer, module in zip(model.model.layers, experts, strict=True):
                 layer.mlp.experts = module
             tokens, cache = states[backend]
