@@ -206,14 +206,15 @@ class DirectGemm:
         if self.fp8:
             self._quantize_panel(panel, rows.element_type, row)
 
-        sums = self.zeros() if self.fp8 else start
+        sums = self.zeros() if self.fp8 else list(start)
         for block in range(STEP // 32):
-            if block and self.tiles > 1 and not self.fp8:
-                end_basic_block(step, block)
             b = load_matrices(panel + (lane & 7) * _PANEL_ROW + (lane >> 3) * 16 + block * 64)
             if not self.fp8 and rows.element_type is not BFloat16:
                 b = [to_bf16_pair(word, rows.element_type) for word in b]
-            sums = [self._multiply_block(sums[tile], *units[tile], block, b) for tile in range(self.tiles)]
+            for tile in range(self.tiles):
+                if not self.fp8 and block * self.tiles + tile < 4:  # while most codes are still in registers
+                    end_basic_block(step, block * self.tiles + tile)
+                sums[tile] = self._multiply_block(sums[tile], *units[tile], block, b)
         if self.fp8:
             at = panel + (lane & 3) * (2 * _PANEL_ROW) + _SCALE_AT
             scales = [load_shared(at + i * _PANEL_ROW, 1, Float32)[0] for i in range(2)]
@@ -273,11 +274,11 @@ class DirectGemm:
                 store_shared(at + _SCALE_AT, [scale])
         cute.arch.sync_warp()
 
-    def share_sums(self, sums: cute.Tensor, shared: Shared) -> None:
-        cute.autovec_copy(sums, shared.sums[None, cute.arch.lane_idx(), None, cute.arch.warp_idx()])
-        cute.arch.sync_threads()
+    def own_sums(self, shared: Shared) -> cute.Tensor:
+        return shared.sums[None, cute.arch.lane_idx(), None, cute.arch.warp_idx()]
 
-    def total(self, shared: Shared, tile: Int32) -> Any:
+    def total(self, shared: Shared, tile: Int32) -> list[Float32]:
         """This lane's four sums of a tile, over all the warps."""
         parts = [shared.sums[None, cute.arch.lane_idx(), tile, warp].load() for warp in range(WARPS)]
-        return sum(parts[1:], parts[0])
+        total = sum(parts[1:], parts[0])
+        return [total[i] for i in range(4)]  # DSL 4.8 cannot index a vector in two branches

@@ -94,7 +94,8 @@ class GateUp(DirectGemm):
 
             wait_for_copies()  # in a warp that had no step
             cute.arch.sync_threads()  # the sums of the strip before have been read
-            self.share_sums(sums, shared)
+            cute.autovec_copy(sums, self.own_sums(shared))
+            cute.arch.sync_threads()
             if warp < self.tiles:
                 total, slots, column = self.total(shared, warp), self.for_sums(slot), self.column_of(strip, warp)
                 gate_factor, gate_bias, up_factor, up_bias = self.factors_of(shared, warp)
@@ -106,6 +107,12 @@ class GateUp(DirectGemm):
                         out[slots[i], column] = BFloat16(swiglu(gate, up, activation))
             job += cute.arch.grid_dim()[0]
             rank, strip = split_index(job, strips)
+
+
+def _place(count: Int32, steps: Int32) -> tuple[Int32, Int32]:
+    """So many steps as whole experts and the rest, in uniform registers: the others are scarce."""
+    experts, rest = split_index(count, steps)
+    return cute.arch.make_warp_uniform(experts), cute.arch.make_warp_uniform(rest)
 
 
 def _advance(rank: Int32, step: Int32, stride: tuple[Int32, Int32], steps: Int32) -> tuple[Int32, Int32]:
@@ -166,8 +173,8 @@ class Down(DirectGemm):
         # Only the activations and `out` need the wait: this kernel starts after `GateUp` has passed its own.
         own_weights = self.load_slot_weights(topk_weights, weight_type, routing.top_k, out.shape[0])
         choices = self.survey(routing, out.shape[0], experts, shared)
-        stride = split_index(Int32(WARPS), steps)
-        rank, step = split_index(warp, steps)
+        stride = _place(Int32(WARPS), steps)
+        rank, step = _place(warp, steps)
         self.prefetch_step(weights, choices, strip, rank, step)
         for listed in cutlass.range(warp, choices.count, WARPS, unroll=1):
             slot = self.slot_of(choices, choices.chosen[listed], routing.top_k)
@@ -180,6 +187,8 @@ class Down(DirectGemm):
 
         sums = cute.make_rmem_tensor((4, self.tiles), Float32)
         sums.fill(0.0)
+        parked = self.own_sums(shared)  # between steps the sums wait there, for want of registers
+        cute.autovec_copy(sums, parked)
         while rank < choices.count:
             next_rank, next_step = _advance(rank, step, stride, steps)
             self.prefetch_step(weights, choices, strip, next_rank, next_step)
@@ -190,14 +199,16 @@ class Down(DirectGemm):
             factors = [self.factors_of(shared, tile) for tile in range(self.tiles)]
             cute.arch.sync_warp()  # frees them
             entries = load_shared(Int32(table.iterator.toint()) + rank * (TOKENS * 8) + (lane & 3) * 16, 4)
+            cute.autovec_copy(parked, sums)
             for i in cutlass.range_constexpr(4 * self.tiles):
                 factor, bias = factors[i // 4][i & 2], factors[i // 4][(i & 2) + 1]
                 value = products[i // 4][i % 4] * factor + select_(step == 0, bias, Float32(0))
                 if entries[i % 2 * 2] != DROPPED:
                     sums[i] += entries[i % 2 * 2 + 1].bitcast(Float32) * value
+            cute.autovec_copy(sums, parked)
             rank, step = next_rank, next_step
 
-        self.share_sums(sums, shared)
+        cute.arch.sync_threads()
         if warp < self.tiles:
             total, column, half = self.total(shared, warp), self.column_of(strip, warp), out.shape[1] >> 1
             for i in cutlass.range_constexpr(4):

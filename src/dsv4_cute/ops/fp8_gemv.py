@@ -142,6 +142,7 @@ def _gemv_spec(arch: str, fp8_rows: bool, residual: bool, wide: bool) -> KernelS
     """Wide tiles reread x least; narrow ones fill the GPU when N is small."""
     rows, k_warps = (128, 1) if wide else (32, 4)
     stages = (3 if residual else 4) if wide else (2 if residual else 3)
+    spills_if_paired = arch != "sm_90a" and fp8_rows and residual
     return kernel_spec(
         "portable.fp8_gemv.Fp8Gemv",
         fp8_rows=fp8_rows,
@@ -150,7 +151,7 @@ def _gemv_spec(arch: str, fp8_rows: bool, residual: bool, wide: bool) -> KernelS
         k_warps=k_warps,
         tokens=16,
         stages=stages,
-        blocks_per_sm=Gpu(arch, 0).shared_bytes // _BLOCK_SHARED_BYTES,
+        blocks_per_sm=1 if spills_if_paired else Gpu(arch, 0).shared_bytes // _BLOCK_SHARED_BYTES,
     )
 
 

@@ -37,7 +37,7 @@ def run_moe(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """For each row of x (T, H), the sum of weight x down(SwiGLU(gate_up(row))) over its slots, in fp32 and in order.
+    """For each row of x (T, H), the fp32 sum of weight x down(SwiGLU(gate_up(row))) over its slots.
 
     `topk_ids` and `topk_weights` are (T, top_k). `expert_map[id]` turns a global id into a local one, or -1. An id
     that names no local expert adds exactly zero, whatever its weight. `out` may be `x`. `workspace` is uint8 and holds
