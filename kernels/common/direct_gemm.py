@@ -209,8 +209,6 @@ class DirectGemm:
         sums = self.zeros() if self.fp8 else list(start)
         for block in range(STEP // 32):
             b = load_matrices(panel + (lane & 7) * _PANEL_ROW + (lane >> 3) * 16 + block * 64)
-            if not self.fp8 and rows.element_type is not BFloat16:
-                b = [to_bf16_pair(word, rows.element_type) for word in b]
             for tile in range(self.tiles):
                 if not self.fp8 and block * self.tiles + tile < 4:  # while most codes are still in registers
                     end_basic_block(step, block * self.tiles + tile)
@@ -241,7 +239,7 @@ class DirectGemm:
         return sums
 
     def _fill_panel(self, panel: Int32, rows: cute.Tensor, row: Int32, step: Int32) -> None:
-        """A token's four lanes copy its step. Past K, and for a token without a row, come zeros."""
+        """A token's four lanes copy its step, as bf16 unless for FP8. Past K, and without a row, come zeros."""
         lane = cute.arch.lane_idx()
         column = step * STEP + (lane & 3) * 8
         remaining = Int32(select_(row != DROPPED, rows.shape[1] - column, Int32(0)))
@@ -250,6 +248,9 @@ class DirectGemm:
             copy_or_clear(to + 2 * first, source + first, first < remaining)
         keep_loads_together()
         wait_for_copies()
+        if not self.fp8 and rows.element_type is not BFloat16:
+            for at in (to + 2 * first for first in range(0, STEP, 32)):
+                store_shared(at, [to_bf16_pair(word, rows.element_type) for word in load_shared(at, 4)])
         cute.arch.sync_warp()
 
     @cute.jit

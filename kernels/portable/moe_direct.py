@@ -20,6 +20,12 @@ from dsv4_cute.kernels.common.swiglu import Activation, swiglu
 WEIGHT_TYPES = (Float32, BFloat16, Float16)
 
 
+def _place(count: Int32, each: Int32) -> tuple[Int32, Int32]:
+    """So many strips or steps as whole experts and the rest, in uniform registers: the others are scarce."""
+    experts, rest = split_index(count, each)
+    return cute.arch.make_warp_uniform(experts), cute.arch.make_warp_uniform(rest)
+
+
 class GateUp(DirectGemm):
     """Persistent blocks take the strips of the chosen experts in turn."""
 
@@ -71,7 +77,7 @@ class GateUp(DirectGemm):
         shared = self.allocate(cutlass.memory.SmemAllocator())
         prefetch_map(routing)
         job = cute.arch.block_idx()[0]
-        rank, strip = split_index(job, strips)
+        rank, strip = _place(job, strips)
         # In this order, `Down` may read the routing before its own wait.
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
@@ -106,13 +112,7 @@ class GateUp(DirectGemm):
                     if (slots[i] != DROPPED) & (column < out.shape[1]):
                         out[slots[i], column] = BFloat16(swiglu(gate, up, activation))
             job += cute.arch.grid_dim()[0]
-            rank, strip = split_index(job, strips)
-
-
-def _place(count: Int32, steps: Int32) -> tuple[Int32, Int32]:
-    """So many steps as whole experts and the rest, in uniform registers: the others are scarce."""
-    experts, rest = split_index(count, steps)
-    return cute.arch.make_warp_uniform(experts), cute.arch.make_warp_uniform(rest)
+            rank, strip = _place(job, strips)
 
 
 def _advance(rank: Int32, step: Int32, stride: tuple[Int32, Int32], steps: Int32) -> tuple[Int32, Int32]:
