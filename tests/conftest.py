@@ -33,9 +33,10 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
-def _graphs_need_the_caching_allocator(monkeypatch):
+def _some_tests_need_the_caching_allocator(monkeypatch):
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
-        monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: pytest.skip("graphs need the caching allocator"))
+        for name in "graph", "memory_stats", "memory_allocated":
+            monkeypatch.setattr(torch.cuda, name, lambda *_, **__: pytest.skip("needs the caching allocator"))
 
 
 def pytest_addoption(parser):
