@@ -13,7 +13,7 @@ from dsv4_cute.jit.runtime import recording
 from dsv4_cute.ops.moe import moe_kernels
 from dsv4_cute.reference.quantize import quantize_mxfp4, quantize_nvfp4
 from tests.support.compare import assert_rows_close, assert_same_bits, row_errors
-from tests.support.gemm import exact_rows, exact_values, pack
+from tests.support.gemm import activate, exact_rows, exact_values, pack
 from tests.support.graphs import capture
 
 MODES = ["nvfp4", "mxfp4", "mxfp4-fp8"]
@@ -35,7 +35,6 @@ class Layer(NamedTuple):
 
     def exact(self, x, ids, weights, expert_map=None):
         swiglu, fp8 = self.experts.swiglu, self.experts.compute == "fp8"
-        limit = torch.inf if swiglu.limit is None else swiglu.limit
 
         def rounded(rows):
             return exact_rows("mxfp4-fp8", rows if rows.itemsize == 2 else rows.bfloat16()) if fp8 else rows.double()
@@ -51,9 +50,7 @@ class Layer(NamedTuple):
             slots = torch.tensor(slots, dtype=torch.int64, device=x.device)
             tokens = slots // ids.shape[1]
             first, second = (0 if bias is None else bias[expert] for bias in self.biases)
-            gate, up = (rows[tokens] @ self.gate_up[expert].T + first).chunk(2, dim=1)
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-            activations = rounded(gate * torch.sigmoid(swiglu.alpha * gate) * (up + swiglu.up_offset))
+            activations = rounded(activate(rows[tokens] @ self.gate_up[expert].T + first, swiglu))
             results = activations @ self.down[expert].T + second
             total.index_add_(0, tokens, results * weights.flatten()[slots, None].double())
         return total

@@ -3,14 +3,8 @@
 import torch
 
 from dsv4_cute.reference.quantize import quantize_fp8
-from tests.support.gemm import exact_values
+from tests.support.gemm import activate, exact_values
 from tests.support.indexer import best_by_sorting
-
-
-def activate(sums, swiglu):
-    gate, up = sums.chunk(2, -1)
-    gate, up = gate.clamp(max=swiglu.limit), up.clamp(-swiglu.limit, swiglu.limit)
-    return gate * torch.sigmoid(swiglu.alpha * gate) * (up + swiglu.up_offset)
 
 
 def exact_grouped(rows, matrices, ends, bias=None, swiglu=None):

@@ -66,8 +66,10 @@ def exact_gemm(mode, x, weights, counts, bias=None, swiglu=None):
             product = rows[first : first + count] @ exact_values(weights, expert).T
             sums[first : first + count] = product if bias is None else product + bias[expert].double()
         first += count
-    if swiglu is None:
-        return sums
+    return sums if swiglu is None else activate(sums, swiglu)
+
+
+def activate(sums, swiglu):
     gate, up = sums.chunk(2, -1)
     limit = torch.inf if swiglu.limit is None else swiglu.limit
     gate = gate.clamp(max=limit)

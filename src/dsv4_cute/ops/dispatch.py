@@ -42,6 +42,17 @@ def dense(tensor: torch.Tensor, align: int = 16) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def has_aligned_rows(matrix: torch.Tensor) -> bool:
+    """Whether a kernel that takes a row stride can use the matrix in place: whole rows, at multiples of 16 bytes."""
+    stride, step = matrix.stride()
+    return step == 1 and stride >= matrix.shape[1] and (stride * matrix.itemsize | matrix.data_ptr()) % 16 == 0
+
+
+def flat(contiguous: torch.Tensor) -> torch.Tensor:
+    """Unlike `view`, this resets the stride of an axis of length 1, which may be anything and would bar retyping."""
+    return contiguous.as_strided((contiguous.numel(),), (1,))
+
+
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two contiguous tensors share any bytes."""
     return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes

@@ -10,7 +10,7 @@ from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.fp8_weight import Fp8Weight, check_shape, row_slabs
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, count_groups
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
-from dsv4_cute.ops.dispatch import dense, is_dense, opaque, overlap
+from dsv4_cute.ops.dispatch import dense, flat, is_dense, opaque, overlap
 from dsv4_cute.ops.rows import TYPE_NAMES
 from dsv4_cute.reference import fp8_gemv as reference
 
@@ -163,14 +163,9 @@ def _detached(tensor: Any) -> Any:
     return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
-def _flat(contiguous: torch.Tensor) -> torch.Tensor:
-    """Unlike `view`, this resets the stride of an axis of length 1, which may be anything."""
-    return contiguous.as_strided((contiguous.numel(),), (1,))
-
-
 def _bytes(matrix: torch.Tensor) -> torch.Tensor:
-    return _flat(matrix).view(torch.uint8).view(matrix.shape[0], -1)
+    return flat(matrix).view(torch.uint8).view(matrix.shape[0], -1)
 
 
 def _flat_or_empty(scales: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.float32, device=device) if scales is None else _flat(dense(scales, 4))
+    return torch.empty(0, dtype=torch.float32, device=device) if scales is None else flat(dense(scales, 4))

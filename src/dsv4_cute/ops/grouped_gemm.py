@@ -48,7 +48,7 @@ def run_grouped_gemm(
         check_tensor("out", out, (dtype,), shape, device)
     if torch.compiler.is_compiling():
         _traced(*row_parts(x), *weights._parts(), expert_offsets, activation, out)
-    else:  # taking the weights apart and together again would be a tenth of the host time
+    else:  # spares the host taking the weights apart and putting them together again
         _multiply(*row_parts(x), weights, expert_offsets, swiglu, out)
     return out
 

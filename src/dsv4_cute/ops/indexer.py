@@ -9,14 +9,13 @@ from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.formats.tensors import Fp8Tensor
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.kernels.common.indexer_geometry import HEAD_DIM, MAX_KEYS, PAGE_KEYS
-from dsv4_cute.ops.dispatch import dense, is_dense, opaque
+from dsv4_cute.ops.dispatch import dense, has_aligned_rows, is_dense, opaque
 from dsv4_cute.ops.indexer_launch import (
     Keys,
     address,
     as_int32,
     bytes_if_fp8,
     check_queries,
-    has_aligned_rows,
     launch_scores,
     plan_scores,
     result,

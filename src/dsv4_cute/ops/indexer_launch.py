@@ -57,12 +57,6 @@ def as_int32(indices: torch.Tensor) -> torch.Tensor:
     return indices if indices.dtype == torch.int32 else indices.clamp(-(2**30), 2**30).int()
 
 
-def has_aligned_rows(matrix: torch.Tensor) -> bool:
-    """Whether the copy engine can read a matrix of bytes in place."""
-    stride, step = matrix.stride()
-    return step == 1 and stride >= matrix.shape[1] and (stride | matrix.data_ptr()) % 16 == 0
-
-
 def address(tensor: torch.Tensor | None) -> int:
     """How an optional tensor reaches a kernel, so that one kernel serves with and without it."""
     return 0 if tensor is None else tensor.data_ptr()

@@ -9,8 +9,8 @@ from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import LAYOUTS
 from dsv4_cute.formats.swiglu import limits_of
 from dsv4_cute.jit import KernelSpec, kernel_spec
-from dsv4_cute.ops.dispatch import dense
-from dsv4_cute.ops.routing import ROW_TYPES, WEIGHT_TYPES, expert_ids, flat_view, has_aligned_rows
+from dsv4_cute.ops.dispatch import dense, flat, has_aligned_rows
+from dsv4_cute.ops.routing import ROW_TYPES, WEIGHT_TYPES, expert_ids
 from dsv4_cute.ops.rows import TYPE_NAMES
 
 MOST_TOKENS = 8  # the N side of one mma.sync
@@ -39,7 +39,7 @@ def launch_direct(
     x, ids = x if has_aligned_rows(x) else dense(x), expert_ids(topk_ids, expert_map)
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
     numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
-    weights = flat_view(topk_weights, torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
+    weights = flat(topk_weights).view(torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
     gpu = jit.gpu_of(device)
     blocks, widest = 2 * gpu.sms, _most_tiles(gpu.wgmma, down._layout, x.dtype)
     # Narrower strips, where they are so few that each still gets a block of its own.
@@ -64,7 +64,7 @@ def direct_kernels(arch: str, format: str, compute: str) -> set[KernelSpec]:
 
 
 def _most_tiles(hopper: bool, layout: str, dtype: torch.dtype) -> int:
-    """In a strip. Two would spill registers on other chips, with NVFP4's scales, or to convert rows."""
+    """In a strip. Two are known to fit the registers only on Hopper, for MXFP4 weights and bf16 rows."""
     return 2 if hopper and layout != "nvfp4" and dtype == torch.bfloat16 else 1
 
 

@@ -9,7 +9,7 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.kernels.common.gemm.tiling import MOST_EXPERTS
-from dsv4_cute.ops.dispatch import dense
+from dsv4_cute.ops.dispatch import dense, flat, has_aligned_rows
 from dsv4_cute.ops.rows import TYPE_NAMES
 
 ROW_TYPES = (torch.bfloat16, torch.float16)
@@ -95,19 +95,9 @@ def expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> tuple
     return *ids, *((ids[0], 0) if expert_map is None else _words(expert_map)), topk_ids.shape[1]
 
 
-def flat_view(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A contiguous tensor's bytes. Not `view(-1)`: a single element keeps its stride, and could not be retyped."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(dtype)
-
-
 def _words(indices: torch.Tensor) -> tuple[torch.Tensor, int]:
     """int32 or int64 values as flat 32-bit words, and how many make one value."""
-    return flat_view(dense(indices, 4), torch.int32), indices.itemsize // 4
-
-
-def has_aligned_rows(matrix: torch.Tensor) -> bool:
-    between_rows, between_columns = matrix.stride()
-    return between_columns == 1 and between_rows >= matrix.shape[1] and (2 * between_rows | matrix.data_ptr()) % 16 == 0
+    return flat(dense(indices, 4)).view(torch.int32), indices.itemsize // 4
 
 
 def _ceil_div(a: int, b: int) -> int:
