@@ -3,8 +3,10 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+SERVERS ?= vllm sglang
+SERVER_VENVS ?= .venv-servers
 
-.PHONY: demo test lint bundle
+.PHONY: demo test test-servers lint bundle
 
 demo: $(INSTALLED)
 	$(BIN)/dsv4-cute demo
@@ -12,6 +14,12 @@ demo: $(INSTALLED)
 # One thread each, or the processes' thread pools would fight for the same cores.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# Each server runs in an environment of its own, $(SERVER_VENVS)/NAME, which is made if it is missing.
+test-servers: $(SERVERS:%=$(SERVER_VENVS)/%/.installed)
+	set -e; for server in $(SERVERS); do \
+		PYTHONPATH=$(CURDIR)/src OMP_NUM_THREADS=1 $(SERVER_VENVS)/$$server/bin/python -m pytest tests/servers/$$server $(ARGS); \
+	done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,4 +35,10 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+$(SERVER_VENVS)/%/.installed: pyproject.toml tests/servers/install.py
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet packaging
+	$(@D)/bin/python tests/servers/install.py $*
 	touch $@

@@ -70,7 +70,8 @@ def files_under(folder):
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert names == {f"dsv4_cute/{name}" for name in files_under(ROOT / "src" / "dsv4_cute")}
+    packages = "dsv4_cute", "_dsv4_cute_plugins"
+    assert names == {f"{package}/{name}" for package in packages for name in files_under(ROOT / "src" / package)}
     assert {"dsv4_cute/py.typed", "dsv4_cute/kernels/sm90/__init__.py", "dsv4_cute/manifests/v4-pro.toml"} <= names
 
 

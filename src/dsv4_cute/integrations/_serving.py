@@ -1,0 +1,136 @@
+"""What the plug-ins for vLLM and SGLang share: refusals, packing what a server has loaded, and warm-up."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from _dsv4_cute_plugins import NAME, moved_hooks_message
+from dsv4_cute.formats.experts import Experts
+from dsv4_cute.formats.packed import LAYOUTS, PackedWeights, pack_experts
+from dsv4_cute.formats.swiglu import SwiGLU
+from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
+from dsv4_cute.warming.warm import warmup
+
+
+@contextlib.contextmanager
+def hooking_into(server: str) -> Iterator[None]:
+    """Around code that imports or patches the internals of "vllm" or "sglang": a missing name says what was tested."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(moved_hooks_message(server, error)) from error
+
+
+def refuse(settings: Mapping[str, object]) -> None:
+    """Raise if any of the settings is in use. Each key names one as the server's user would write it."""
+    in_use = [name for name, value in settings.items() if value]
+    if in_use:
+        raise ValueError(f"{NAME} cannot serve {'; '.join(in_use)}. Change that, or choose another MoE backend.")
+
+
+def compute_mode(format: str) -> str:
+    """The arithmetic that DSV4_CUTE_COMPUTE asks for, checked against "mxfp4" or "nvfp4" weights."""
+    mode = os.environ.get("DSV4_CUTE_COMPUTE", "").strip().lower() or "bf16"
+    allowed = [compute for weights, compute in LAYOUTS if weights == format]
+    if mode not in allowed:
+        raise ValueError(f"DSV4_CUTE_COMPUTE must be {' or '.join(allowed)} for {format.upper()} experts, not {mode!r}")
+    return mode
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """One projection of this rank's experts, as a server's loader leaves it."""
+
+    codes: torch.Tensor  # (E, N, K / 2)
+    scales: torch.Tensor  # (E, N, blocks)
+    global_scales: torch.Tensor | None = None  # NVFP4's multipliers: (E,), or (E, 2) where gate and up have one each
+    bias: torch.Tensor | None = None  # (E, N)
+    interleaved: bool = False  # gate and up rows alternate, as in gpt-oss
+
+    @property
+    def format(self) -> str:
+        return "mxfp4" if self.global_scales is None else "nvfp4"
+
+    def select(self, experts: int | slice) -> tuple[Mxfp4Tensor | Nvfp4Tensor, torch.Tensor | None]:
+        """The weights and bias of one expert or of several, with gate rows first."""
+        codes, scales = self._gate_first(self.codes, experts), self._gate_first(self.scales, experts)
+        bias = None if self.bias is None else self._gate_first(self.bias[..., None], experts)[..., 0]
+        if self.global_scales is None:
+            return Mxfp4Tensor(codes, scales), bias
+        count, rows, _ = self.codes.shape
+        by_matrix = self.global_scales.detach().float().view(count, -1, 1)[experts]
+        return Nvfp4Tensor(codes, scales, by_matrix.repeat_interleave(rows // by_matrix.shape[-2], -2)), bias
+
+    def _gate_first(self, stack: torch.Tensor, experts: int | slice) -> torch.Tensor:
+        rows = stack.detach()[experts]
+        return torch.cat([rows[..., 0::2, :], rows[..., 1::2, :]], -2) if self.interleaved else rows
+
+
+def pack_layer(gate_up: Loaded, down: Loaded, swiglu: SwiGLU) -> Experts:
+    """Pack one expert at a time, so that nothing of a layer's size is allocated but the result."""
+
+    def pack(loaded: Loaded) -> PackedWeights:
+        count = len(loaded.codes)
+        pieces = map(loaded.select, range(count))
+        return pack_experts(pieces, count, compute=compute_mode(loaded.format), device=loaded.codes.device)
+
+    return Experts(pack(gate_up), pack(down), swiglu)
+
+
+def update_layer(experts: Experts, gate_up: Loaded, down: Loaded) -> None:
+    """Pack reloaded weights into the memory that `experts` has, which captured graphs point to."""
+    for packed, loaded in (experts.gate_up, gate_up), (experts.down, down):
+        weights, bias = loaded.select(slice(None))
+        packed.update(weights, bias=bias)
+
+
+def packed_tensors(experts: Experts) -> dict[str, torch.Tensor]:
+    """All of the layer's memory, by name. Experts are on each tensor's first axis, so a load balancer can move them."""
+    return {
+        f"{projection}_packed_{index}": tensor
+        for projection, packed in (("gate_up", experts.gate_up), ("down", experts.down))
+        for index, tensor in enumerate(packed._parts()[0])
+    }
+
+
+class Takeover:
+    """Warms each expert layer as it is packed, and logs one line after a model's last."""
+
+    def __init__(self, log: Callable[[str], object]) -> None:
+        self._log = log
+        self._awaited = 0
+        self._layers: list[str] = []
+        self._warmed: set[tuple[str, int]] = set()
+        self._bytes = self._found = self._built = 0
+
+    def expect_layer(self) -> None:
+        """Call this as each layer is made. Servers make them all before they load any."""
+        self._awaited += 1
+
+    def warm_layer(self, experts: Experts, max_tokens: int) -> None:
+        """Call this once for each expected layer, after `pack_layer`. `max_tokens` is the most rows of one call."""
+        layer = (
+            f"{experts.num_experts} {experts.down._format.upper()} experts "
+            f"({experts.hidden_size} x {experts.intermediate_size}, compute={experts.compute})"
+        )
+        if (layer, max_tokens) not in self._warmed:
+            found, built = warmup(experts, max_tokens=max_tokens)
+            self._warmed.add((layer, max_tokens))
+            self._found += found
+            self._built += built
+        self._layers.append(layer)
+        self._bytes += experts.gate_up.nbytes + experts.down.nbytes
+        if len(self._layers) == self._awaited:
+            self._report()
+
+    def _report(self) -> None:
+        kinds = " and ".join(f"{self._layers.count(kind)} layers of {kind}" for kind in dict.fromkeys(self._layers))
+        self._log(
+            f"{NAME} took over {kinds}, {self._bytes / 2**30:.2f} GiB; "
+            f"{self._built} kernels compiled, {self._found} found in the cache"
+        )
+        self._layers.clear()  # a draft model may follow, and gets a line of its own
+        self._awaited = self._bytes = self._found = self._built = 0
