@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from dsv4_cute import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
-from dsv4_cute.reference.quantize import dequantize
-from tests.support.compare import row_errors
+from dsv4_cute.ops.quantize.reference import dequantize
+from testkit.compare import row_errors
 
 Weights = Nvfp4Tensor | Mxfp4Tensor
 Rows = torch.Tensor | Fp8Tensor

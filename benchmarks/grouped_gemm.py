@@ -23,7 +23,7 @@ from benchmarks import gemm_cases as cases
 from benchmarks import harness, humming_peer
 from benchmarks.gemm_cases import MODES, SETS, Gemm
 from benchmarks.humming_peer import HummingGemm
-from tests.support.compare import row_errors
+from testkit.compare import row_errors
 
 Record = dict[str, Any]
 COLUMNS = {  # heading: key in a record, format

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import harness
 from dsv4_cute import Fp8Weight, fp8_gemv, quantize_fp8_weight
-from dsv4_cute.reference.quantize import quantize_fp8
-from tests.support.compare import assert_rows_close
+from dsv4_cute.ops.quantize.reference import quantize_fp8
+from testkit.compare import assert_rows_close
 
 
 def stored_bytes(weight: Fp8Weight) -> int:

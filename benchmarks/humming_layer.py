@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 
 from benchmarks.gemm_cases import MODES
 from benchmarks.harness import Call
-from dsv4_cute.ops.routing import launch_route, launch_sum
-from dsv4_cute.reference.moe import sort_slots
+from dsv4_cute.ops.moe.permute import launch_combine, launch_permute
+from dsv4_cute.ops.moe.reference import sort_slots
 
 INDEXED, GROUPED = "indexed", "grouped_contiguous"
 _SWIGLU = {  # SwiGLU(10.0) of gate a and up b
@@ -62,13 +62,13 @@ class HummingMoe:
             places = ids.new_empty(slots)
             gathered = x.new_empty(slots, hidden, dtype=torch.uint8 if self.fp8 else x.dtype)
             scales = x.new_empty(slots, hidden // 128, dtype=torch.float32) if self.fp8 else None
-            launch_route(x, ids, self.expert_map, places, offsets[1:], gathered, scales)
+            launch_permute(x, ids, self.expert_map, places, offsets[1:], gathered, scales)
             gathered = gathered.view(torch.float8_e4m3fn) if self.fp8 else gathered
             sums = self.gate_up(gathered, input_scale=scales, expert_layout=offsets, **first)
             live = {} if self.expert_map is None else {"num_valid_tokens": offsets[-1:]}
             activations, scales = _process(self.down, sums, **_SWIGLU, **live)
             results = self.down(activations, input_scale=scales, expert_layout=offsets, **second)
-            launch_sum(results, places, weights, out)
+            launch_combine(results, places, weights, out)
 
         return call
 
@@ -101,12 +101,12 @@ class HummingMoe:
             return {} if self.expert_map is None else {"layout": "scatter", "scatter_idx": live[:, None]}
 
         def call() -> None:
-            launch_route(as_rows, ids, self.expert_map, *sort_outputs)
+            launch_permute(as_rows, ids, self.expert_map, *sort_outputs)
             inputs, scales = _process(self.gate_up, x, **only(live_tokens)) if self.fp8 else (x, None)
             sums = self.gate_up(inputs, input_scale=scales, top_k=top_k, **first)
             activations, scales = _process(self.down, sums, **_SWIGLU, **only(places))
             results = self.down(activations, input_scale=scales, top_k=1, **second)
-            launch_sum(results, places, weights, out)
+            launch_combine(results, places, weights, out)
 
         return call
 

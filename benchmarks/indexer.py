@@ -13,9 +13,9 @@ import torch
 
 from benchmarks import harness, indexer_peers
 from dsv4_cute import indexer_topk, paged_indexer_topk
-from dsv4_cute.ops.indexer_launch import Keys, launch_scores
-from tests.support.compare import row_errors
-from tests.support.indexer import cache_of, random_keys, random_queries
+from dsv4_cute.ops.indexer.launch import Keys, launch_scores
+from testkit.compare import row_errors
+from testkit.indexer import cache_of, random_keys, random_queries
 
 HEADS, K = 64, 1024
 Calls = list[Callable[[], torch.Tensor]]

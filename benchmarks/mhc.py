@@ -9,8 +9,8 @@ import torch
 
 import dsv4_cute
 from benchmarks import harness
-from dsv4_cute.reference import mhc as reference
-from tests.support.compare import assert_rows_close
+from dsv4_cute.ops.mhc import reference
+from testkit.compare import assert_rows_close
 
 OPERATIONS = ("mhc_rmsnorm_quantize_nvfp4", "mhc_pre", "mhc_post")
 

@@ -15,9 +15,9 @@ from benchmarks import harness
 from benchmarks.gemm_cases import MODES, SWIGLU_LIMIT, TOP_K, Gemm, Weights, random_weights
 from benchmarks.humming_peer import packed_layer
 from dsv4_cute import Experts, Nvfp4Tensor, PackedWeights, SwiGLU, moe_workspace_bytes, pack_weights, run_moe
-from dsv4_cute.ops.moe import carve_workspace, expected_rows, launch_experts
-from dsv4_cute.ops.routing import launch_route
-from tests.support.compare import assert_rows_close
+from dsv4_cute.ops.moe.api import carve_workspace, expected_rows, launch_experts
+from dsv4_cute.ops.moe.permute import launch_permute
+from testkit.compare import assert_rows_close
 
 DISTINCT = 2  # experts with weights of their own; the rest are copies, which saves packing them
 TOKENS = (1, 8, 64, 512, 8192)
@@ -81,7 +81,7 @@ LAYERS = {
 def gemms_alone(x: torch.Tensor, experts: Experts, ids: torch.Tensor, expert_map: torch.Tensor | None) -> harness.Call:
     buffers = carve_workspace(experts, ids.numel())
     buffers = buffers._replace(results=torch.empty_like(buffers.results))  # so that the rows last
-    launch_route(x, ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
+    launch_permute(x, ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
     return functools.partial(launch_experts, experts, buffers, expected_rows(experts, ids, expert_map))
 
 

@@ -9,9 +9,9 @@ import torch
 from benchmarks import harness
 from benchmarks.gemm_cases import MODES, SWIGLU_LIMIT, TOP_K
 from dsv4_cute import Experts, SwiGLU, pack_weights, quantize_mxfp4, quantize_nvfp4, run_moe
-from dsv4_cute.reference.gemm import apply_swiglu
-from dsv4_cute.reference.quantize import dequantize
-from tests.support.compare import row_errors
+from dsv4_cute.ops.grouped_gemm.reference import apply_swiglu
+from dsv4_cute.ops.quantize.reference import dequantize
+from testkit.compare import row_errors
 
 HIDDEN, INTERMEDIATE, TOKENS = 4096, 2048, 512  # V4-Flash's expert
 SWIGLU = SwiGLU(SWIGLU_LIMIT)

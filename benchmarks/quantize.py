@@ -9,9 +9,9 @@ import torch
 
 from benchmarks import harness
 from dsv4_cute import quantize_fp8, quantize_mxfp4, quantize_nvfp4
-from dsv4_cute.reference import quantize as reference
-from tests.support.compare import assert_same_bits
-from tests.support.quantized import assert_same_fields
+from dsv4_cute.ops.quantize import reference
+from testkit.compare import assert_same_bits
+from testkit.quantized import assert_same_fields
 
 # The quantizer, its options, and how often it must read its input.
 QUANTIZERS: dict[str, tuple[Callable[..., Any], dict[str, Any], int]] = {

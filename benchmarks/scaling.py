@@ -15,9 +15,9 @@ import torch
 import dsv4_cute as dc
 from benchmarks import harness
 from benchmarks.gemm_cases import MODES, TOP_K, Gemm, random_weights
-from tests.stress.inputs import V4, integers, mhc_parameters, normal, whole_keys, whole_queries
-from tests.support.compare import assert_rows_close
-from tests.support.quantized import fields
+from testkit.compare import assert_rows_close
+from testkit.inputs import V4, integers, mhc_parameters, normal, whole_keys, whole_queries
+from testkit.quantized import fields
 
 USUAL, TOKENS = 8192, 81_920
 HIDDEN, INTERMEDIATE, LOCAL_EXPERTS, ALL_EXPERTS, KEYS = 4096, 2048, 32, 256, 2048

@@ -22,8 +22,7 @@ LAYERS = {
     "checks": set(),
     "jit": {"kernels"},
     "formats": {"checks", "kernels"},
-    "reference": {"checks", "formats", "kernels"},
-    "ops": {"checks", "formats", "jit", "kernels", "reference"},
+    "ops": {"checks", "formats", "jit", "kernels"},
 }
 PUBLIC_NAMES = """
     Experts Fp8Tensor Fp8Weight Mxfp4Tensor Nvfp4Tensor PackedWeights SwiGLU
@@ -72,6 +71,34 @@ def importers_of(library):
 def test_a_layer_imports_only_what_lies_below(layer):
     edges = [(module, name) for module, names in imports().items() if layer_of(module) == layer for name in own(names)]
     assert [edge for edge in edges if layer_of(edge[1]) not in {layer, *LAYERS[layer]}] == []
+
+
+def family_of(module):
+    return [*module.split("."), None, None][2] if layer_of(module) in ("kernels", "ops") else None
+
+
+def test_common_code_imports_no_family():
+    edges = [(module, name) for module, names in imports().items() if family_of(module) == "common" for name in names]
+    assert edges and [edge for edge in edges if family_of(edge[1]) not in (None, "common")] == []
+
+
+def test_families_form_no_cycle():
+    uses = {}
+    for module, names in imports().items():
+        if family := family_of(module):
+            uses.setdefault(family, set()).update({family_of(name) for name in own(names)} - {None, family})
+    uses["fp4_gemm"].discard("grouped_gemm")  # its back end for Blackwell, which shares its schedule
+    assert set(graphlib.TopologicalSorter(uses).static_order()) == set(uses)
+
+
+def test_a_reference_launches_nothing():
+    references = {module: own(names) for module, names in imports().items() if module.endswith("reference")}
+    assert references and [module for module, names in references.items() if "jit" in map(layer_of, names)] == []
+
+
+def test_benchmarks_import_no_tests():
+    sources = [path.read_text() for path in (Path(__file__).parents[1] / "benchmarks").glob("*.py")]
+    assert sources and not any("from tests" in source or "import tests" in source for source in sources)
 
 
 def test_imports_form_no_cycle():

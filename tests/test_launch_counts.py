@@ -56,7 +56,7 @@ CASES = {
 @pytest.mark.parametrize("tokens", [1, 8192])
 @pytest.mark.parametrize("case", CASES)
 def test_launches(case, tokens, monkeypatch):
-    monkeypatch.setattr("dsv4_cute.ops.fp8_gemv.overlap", lambda a, b: False)  # all meta tensors lie at address 0
+    monkeypatch.setattr("dsv4_cute.ops.linear.api.overlap", lambda a, b: False)  # all meta tensors lie at address 0
     name, count, arguments_for = CASES[case]
     with recording(Gpu("sm_90a", 132)) as launches:
         arguments = arguments_for(tokens)

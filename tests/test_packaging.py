@@ -72,7 +72,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     packages = "dsv4_cute", "_dsv4_cute_plugins"
     assert names == {f"{package}/{name}" for package in packages for name in files_under(ROOT / "src" / package)}
-    assert {"dsv4_cute/py.typed", "dsv4_cute/kernels/sm90/__init__.py", "dsv4_cute/manifests/v4-pro.toml"} <= names
+    assert {"dsv4_cute/py.typed", "dsv4_cute/kernels/moe/__init__.py", "dsv4_cute/manifests/v4-pro.toml"} <= names
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

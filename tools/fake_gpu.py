@@ -18,7 +18,7 @@ from dsv4_cute.jit import Gpu
 aten = torch.ops.aten
 META = torch.device("meta")
 _MEMORY_BYTES = 80 << 30
-_PROJECT = ("__main__", "benchmarks", "dsv4_cute", "examples", "tests")
+_PROJECT = ("__main__", "benchmarks", "dsv4_cute", "examples", "testkit", "tests")
 _Generator = torch.Generator
 
 

@@ -16,7 +16,7 @@ from unittest import mock
 
 import pytest
 
-_PACKAGES = ("benchmarks", "build", "examples", "tests")
+_PACKAGES = ("benchmarks", "build", "examples", "testkit", "tests")
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Pieces that several kernels share."""
+"""What the families of kernels share. Nothing here imports a family."""

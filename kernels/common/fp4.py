@@ -1,4 +1,4 @@
-"""E2M1 codes and their block scales, with the same bytes as `reference.quantize`."""
+"""E2M1 codes and their block scales, with the same bytes as the quantizers' reference."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,16 +8,15 @@ from cutlass import Float32, Int32, Int64, select_
 from cutlass import max as larger
 from cutlass import min as smaller
 
+from dsv4_cute.kernels.common.ptx.convert import pack_e4m3, unpack_e4m3
 from dsv4_cute.kernels.common.ptx.floats import (
     absolute,
     divide,
     max_keeping_nan,
     multiply,
     multiply_add,
-    pack_e4m3,
     push_sign,
     reciprocal,
-    unpack_e4m3,
 )
 
 # Adding 2^23 rounds a small number to an integer, ties to even, and leaves it in the low bits.

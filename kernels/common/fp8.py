@@ -1,11 +1,12 @@
-"""Quantizing to FP8, with the same bytes as `reference.quantize.quantize_fp8`."""
+"""Quantizing to FP8, with the same bytes as the quantizers' reference."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, select_
 
-from dsv4_cute.kernels.common.ptx.floats import divide, max_keeping_nan, multiply, multiply_add, pack_e4m3, reciprocal
+from dsv4_cute.kernels.common.ptx.convert import pack_e4m3
+from dsv4_cute.kernels.common.ptx.floats import divide, max_keeping_nan, multiply, multiply_add, reciprocal
 
 _EXPONENT = 0x7F800000
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32, select_
 
-from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan, multiply, pack_e4m3
+from dsv4_cute.kernels.common.ptx.convert import pack_e4m3
+from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan, multiply
 
 _EXPONENT = 0x7F800000
 _ONE = 0x3F800000

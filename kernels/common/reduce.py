@@ -32,6 +32,6 @@ def lanes_max(amax: Float32, lanes: int = 32) -> Float32:
     if lanes == 32:
         # Magnitudes order as their bits do, with NaN on top.
         return Int32(cute.arch.warp_redux_sync(amax.bitcast(Int32), "max")).bitcast(Float32)
-    for step in range(lanes.bit_length() - 1):
-        amax = max_keeping_nan(amax, cute.arch.shuffle_sync_bfly(amax, 1 << step))
+    for bit in range(lanes.bit_length() - 1):
+        amax = max_keeping_nan(amax, cute.arch.shuffle_sync_bfly(amax, 1 << bit))
     return amax

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from cutlass import Float32
 
-from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan
-from dsv4_cute.kernels.common.ptx.gemm_math import logistic_base2, min_keeping_nan
+from dsv4_cute.kernels.common.ptx.floats import logistic_base2, max_keeping_nan, min_keeping_nan
 
 
 class Activation(NamedTuple):

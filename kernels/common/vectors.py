@@ -6,8 +6,8 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import BFloat16, Float16, Float32, Float64, Int32, Int64
 
-from dsv4_cute.kernels.common.ptx.floats import pack_pair, unpack_pair
-from dsv4_cute.kernels.common.ptx.words import load_words, store_words
+from dsv4_cute.kernels.common.ptx.convert import pack_pair, unpack_pair
+from dsv4_cute.kernels.common.ptx.global_memory import load_words, store_words
 
 FLOAT_TYPES = {"bf16": BFloat16, "fp16": Float16, "fp32": Float32, "fp64": Float64}
 
@@ -46,7 +46,7 @@ def store_run(pointer: cute.Pointer, values: Sequence[Any], valid: Any = True) -
 def deal_runs(block: Int32, threads: int, runs_per_thread: int) -> list[Int64]:
     """This thread's runs, when they are dealt to blocks in order, and within a block to threads in turn."""
     first = Int64(block) * (threads * runs_per_thread) + cute.arch.thread_idx()[0]
-    return [first + turn * threads for turn in range(runs_per_thread)]
+    return [first + i * threads for i in range(runs_per_thread)]
 
 
 def blocks_for(rows: Int32, runs_per_row: Int32, runs_per_block: int) -> Int32:

@@ -9,16 +9,16 @@ from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.packed import PackedWeights, pack_weights
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
-from dsv4_cute.ops import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
-from dsv4_cute.ops.fp8_gemv import fp8_gemv, quantize_fp8_weight
-from dsv4_cute.ops.grouped_gemm import run_grouped_gemm
-from dsv4_cute.ops.indexer import indexer_scores, indexer_topk
-from dsv4_cute.ops.mhc import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
-from dsv4_cute.ops.moe import moe_workspace_bytes, run_moe
-from dsv4_cute.ops.paged_indexer import paged_indexer_topk, store_indexer_keys
-from dsv4_cute.ops.quantize import quantize_fp8, quantize_mxfp4, quantize_nvfp4
-from dsv4_cute.ops.swizzle import swizzle_scales, unswizzle_scales
-from dsv4_cute.ops.topk import topk_indices
+from dsv4_cute.ops.grouped_gemm.api import run_grouped_gemm
+from dsv4_cute.ops.indexer.dense import indexer_scores, indexer_topk
+from dsv4_cute.ops.indexer.paged import paged_indexer_topk, store_indexer_keys
+from dsv4_cute.ops.linear.api import fp8_gemv, quantize_fp8_weight
+from dsv4_cute.ops.mhc.api import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
+from dsv4_cute.ops.moe.api import moe_workspace_bytes, run_moe
+from dsv4_cute.ops.quantize import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
+from dsv4_cute.ops.quantize.api import quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from dsv4_cute.ops.quantize.swizzle import swizzle_scales, unswizzle_scales
+from dsv4_cute.ops.topk.api import topk_indices
 from dsv4_cute.warming.warm import warmup
 
 __all__: list[str] = [

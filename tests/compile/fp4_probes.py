@@ -1,4 +1,4 @@
-"""One step of the native FP4 GEMM, issued by our PTX and by the DSL's atoms. They are compiled and never run.
+"""One k-tile of the native FP4 GEMM, issued by our PTX and by the DSL's atoms. They are compiled and never run.
 
 All addresses are constants, so that the compiler folds each descriptor to a number.
 """
@@ -10,7 +10,7 @@ from cutlass.cute.nvgpu import tcgen05
 from cutlass.utils import blackwell_helpers, blockscaled_layout
 
 from dsv4_cute.kernels.common.arguments import tensor
-from dsv4_cute.kernels.sm100.fp4_gemm import Fp4Gemm
+from dsv4_cute.kernels.fp4_gemm.sm100 import Fp4Gemm
 
 TILE = (128, 128, 256)
 START = 1024  # of the shared memory that a kernel may use
@@ -31,7 +31,7 @@ class Probe:
 
 class OurStep(Probe):
     def issue(self):
-        Fp4Gemm().multiply_step(Int32(0), Int32(0), Int32(0), Int32(0))
+        Fp4Gemm().multiply_k_tile(Int32(0), Int32(0), Int32(0), Int32(0))
 
 
 class AtomsStep(Probe):

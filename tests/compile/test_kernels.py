@@ -1,4 +1,4 @@
-"""Every kernel family compiles for its chips, without spills, serialized wgmma or too much shared memory."""
+"""Every kernel compiles for its chips, without spills, serialized wgmma or too much shared memory."""
 
 import ast
 import contextlib
@@ -13,22 +13,22 @@ import pytest
 
 from dsv4_cute.jit.build import BuildFailed, build_all
 from dsv4_cute.jit.key import spec_from_json
-from dsv4_cute.warming.kernel_lists import model_kernels
+from dsv4_cute.warming.families import model_kernels
 from dsv4_cute.warming.manifest import built_in_models, read_manifest
 from tests.compile.machine_code import faults_of
 
 pytestmark = pytest.mark.compiler
 ROOT = Path(__file__).parents[2]
-# For each folder of kernels, its chips and how many variants of a family are compiled for each by default.
+# For each suffix of a file, its chips and how many variants of a kernel are compiled for each by default.
 VARIANTS = {
-    "portable": {"sm_90a": 3, "sm_100a": 1, "sm_120a": 2},
+    "": {"sm_90a": 3, "sm_100a": 1, "sm_120a": 2},
     "sm90": {"sm_90a": 8},
     "sm100": {"sm_100a": 3},
 }
-SHARED_MEMORY_SIZED_AT_LAUNCH = {"portable.topk.TopK"}  # the tests of its plans hold the limit instead
+SHARED_MEMORY_SIZED_AT_LAUNCH = {"topk.select.TopK"}  # the tests of its plans hold the limit instead
 
 
-def families():
+def kernel_classes():
     """The kernel classes: those that have `arguments`, of their own or inherited, and are no other's base."""
     paths = sorted((ROOT / "kernels").rglob("*.py"))
     classes = [(path, node) for path in paths for node in ast.parse(path.read_bytes()).body]
@@ -47,7 +47,12 @@ def families():
     ]
 
 
-FAMILIES = families()
+KERNELS = kernel_classes()
+
+
+def variant_counts(kernel):
+    suffix = kernel.split(".")[1].rpartition("_")[2]
+    return VARIANTS.get(suffix, VARIANTS[""])
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +79,12 @@ def most_varied(specs, count):
     """Greedily, each with the most settings not seen yet. Ties go to the largest numbers, which need most resources."""
     left, seen, chosen = set(specs), set(), []
 
-    def merit(spec):
+    def novelty(spec):
         size = sum(value for _, value in spec.settings if isinstance(value, int))
         return len(set(spec.settings) - seen), size, str(spec)
 
     while left and len(chosen) < count:
-        chosen.append(max(left, key=merit))
+        chosen.append(max(left, key=novelty))
         left.remove(chosen[-1])
         seen.update(chosen[-1].settings)
     return chosen
@@ -91,32 +96,30 @@ def test_the_dry_run_follows_every_gpu_test_and_benchmark(dry_run):
 
 
 def test_every_kernel_in_use_was_discovered(dry_run):
-    assert {spec.name for spec in dry_run[0] | warmed("sm_90a") | warmed("sm_100a")} <= set(FAMILIES)
+    assert {spec.name for spec in dry_run[0] | warmed("sm_90a") | warmed("sm_100a")} <= set(KERNELS)
 
 
 @pytest.fixture(scope="module")
 def variants(dry_run, request):
-    """The specs for each selected family and chip. They are built together here, to start the compiler less often."""
+    """The specs for each selected kernel and chip. They are built together here, to start the compiler less often."""
     selected = [item.callspec.params for item in request.session.items if "variants" in item.fixturenames]
     chosen = {}
-    for family, arch in ((params["family"], params["arch"]) for params in selected):
-        served, tested = ({spec for spec in specs if spec.name == family} for specs in (warmed(arch), dry_run[0]))
+    for kernel, arch in ((params["kernel"], params["arch"]) for params in selected):
+        served, tested = ({spec for spec in specs if spec.name == kernel} for specs in (warmed(arch), dry_run[0]))
         if not request.config.getoption("--all-kernels"):
-            chosen[family, arch] = most_varied(served or tested, VARIANTS[family.partition(".")[0]][arch])
+            chosen[kernel, arch] = most_varied(served or tested, variant_counts(kernel)[arch])
         else:  # the dry run plans for Hopper, so its variants need not fit another chip
-            chosen[family, arch] = served | tested if arch == "sm_90a" else served or tested
+            chosen[kernel, arch] = served | tested if arch == "sm_90a" else served or tested
     for arch in {arch for _, arch in chosen}:
-        with contextlib.suppress(BuildFailed):  # the family's own test reports it
+        with contextlib.suppress(BuildFailed):  # the kernel's own test reports it
             build_all([spec for (_, chip), specs in chosen.items() if chip == arch for spec in specs], arch)
     return chosen
 
 
-@pytest.mark.parametrize(
-    ("family", "arch"), [(family, arch) for family in FAMILIES for arch in VARIANTS[family.partition(".")[0]]]
-)
-def test_family_compiles_cleanly(family, arch, variants):
-    assert variants[family, arch], f"neither warm-up nor any GPU test uses {family}"
-    fixed = family not in SHARED_MEMORY_SIZED_AT_LAUNCH
-    entries = build_all(variants[family, arch], arch).entries
+@pytest.mark.parametrize(("kernel", "arch"), [(kernel, arch) for kernel in KERNELS for arch in variant_counts(kernel)])
+def test_kernel_compiles_cleanly(kernel, arch, variants):
+    assert variants[kernel, arch], f"neither warm-up nor any GPU test uses {kernel}"
+    fixed = kernel not in SHARED_MEMORY_SIZED_AT_LAUNCH
+    entries = build_all(variants[kernel, arch], arch).entries
     faults = {spec: faults_of(entry.binary, fixed_shared_memory=fixed) for spec, entry in entries.items()}
     assert not any(faults.values()), "\n".join(f"{spec}: {', '.join(found)}" for spec, found in faults.items() if found)

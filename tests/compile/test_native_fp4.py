@@ -9,7 +9,7 @@ import pytest
 import dsv4_cute.kernels
 from dsv4_cute.jit import Gpu, kernel_spec
 from dsv4_cute.jit.build import build_all
-from dsv4_cute.ops.fp4_launch import NATIVE_GEMMS
+from dsv4_cute.ops.fp4_gemm.launch import NATIVE_GEMMS
 from tests.compile.machine_code import faults_of, instructions_of
 
 pytestmark = pytest.mark.compiler
@@ -28,12 +28,12 @@ def test_the_sass_holds_block_scaled_mma_through_tensor_memory(arch, spec):
 
 def test_it_fits_shared_and_tensor_memory():
     from dsv4_cute.kernels.common.ptx import tcgen05
-    from dsv4_cute.kernels.sm100.fp4_gemm import STAGE_BYTES, STEP_BYTES, Fp4Gemm
+    from dsv4_cute.kernels.fp4_gemm.sm100 import K_TILE_BYTES, STAGE_BYTES, Fp4Gemm
 
     kernel = Fp4Gemm()
     assert kernel.shared_bytes <= Gpu("sm_100a", 148).shared_bytes
     assert kernel.tensor_columns <= tcgen05.COLUMNS == 512
-    assert STAGE_BYTES % 1024 == STEP_BYTES % 1024 == 0  # the swizzle's period: no descriptor has a base offset
+    assert STAGE_BYTES % 1024 == K_TILE_BYTES % 1024 == 0  # the swizzle's period: no descriptor has a base offset
 
 
 EVENTS = {
@@ -89,7 +89,7 @@ def tcgen05_instructions(ptx):
 
 def test_descriptors_and_addresses_are_those_of_the_dsls_own_atoms(tmp_path, monkeypatch):
     from dsv4_cute.jit.compiler import compile_kernel
-    from dsv4_cute.kernels.sm100 import fp4_gemm
+    from dsv4_cute.kernels.fp4_gemm import sm100 as fp4_gemm
     from tests.compile.fp4_probes import START
 
     monkeypatch.setattr(dsv4_cute.kernels, "__path__", [*dsv4_cute.kernels.__path__, str(Path(__file__).parent)])

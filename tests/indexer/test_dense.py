@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from dsv4_cute import Fp8Tensor, indexer_scores, indexer_topk
-from dsv4_cute.ops.indexer import MIN_WORKSPACE_BYTES, plan_chunks
-from dsv4_cute.reference.quantize import quantize_fp8
-from tests.support.compare import assert_rows_close, assert_same_bits
-from tests.support.graphs import capture
-from tests.support.indexer import (
+from dsv4_cute.ops.indexer.dense import MIN_WORKSPACE_BYTES, plan_chunks
+from dsv4_cute.ops.quantize.reference import quantize_fp8
+from testkit.compare import assert_rows_close, assert_same_bits
+from testkit.indexer import (
     FP8,
     assert_same_picks,
     best_by_sorting,
@@ -19,6 +18,7 @@ from tests.support.indexer import (
     random_keys,
     random_queries,
 )
+from tests.support.graphs import capture
 
 BOUND = 2e-3
 

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from dsv4_cute import indexer_scores, paged_indexer_topk, store_indexer_keys, topk_indices
-from dsv4_cute.reference.quantize import quantize_fp8
-from tests.support.compare import assert_same_bits
-from tests.support.graphs import capture
-from tests.support.indexer import (
+from dsv4_cute.ops.quantize.reference import quantize_fp8
+from testkit.compare import assert_same_bits
+from testkit.indexer import (
     assert_same_picks,
     best_by_sorting,
     cache_of,
     random_keys,
     random_queries,
 )
+from tests.support.graphs import capture
 
 
 def expected_picks(q, keys, weights, lengths, table, k, physical=False):

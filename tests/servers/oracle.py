@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from testkit.compare import row_errors
 from tests.servers.checkpoints import VOCABULARY
-from tests.support.compare import row_errors
 
 BOUND = 0.03  # on a step's relative error, for a server that computes in bf16
 STEPS = 4  # a prefill, then three steps of decoding

@@ -2,9 +2,9 @@
 
 import torch
 
-from dsv4_cute.reference.quantize import quantize_fp8
-from tests.support.gemm import activate, exact_values
-from tests.support.indexer import best_by_sorting
+from dsv4_cute.ops.quantize.reference import quantize_fp8
+from testkit.gemm import activate, exact_values
+from testkit.indexer import best_by_sorting
 
 
 def exact_grouped(rows, matrices, ends, bias=None, swiglu=None):

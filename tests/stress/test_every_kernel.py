@@ -10,17 +10,24 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import compat, jit
-from tests.stress.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
-from tests.support.compare import assert_rows_close, assert_same_bits
-from tests.support.gemm import ends_of, error_bound, pack, random_fp4
-from tests.support.indexer import assert_same_picks, cache_of
+from testkit.compare import assert_rows_close, assert_same_bits
+from testkit.gemm import ends_of, error_bound, pack, random_fp4
+from testkit.indexer import assert_same_picks, cache_of
+from testkit.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from testkit.quantized import assert_same_fields
 from tests.support.plans import EVERY_PLAN, forced_plan
-from tests.support.quantized import assert_same_fields
 
 CPU = torch.device("cpu")
 # For each tile plan, rows for each expert: one of them needs two tiles.
-LOADS = {"split": [19, 0, 3], "narrow": [37, 0, 22], "medium": [101, 0, 22], "broad": [150, 0, 9], "wide": [270, 0, 9]}
-DEEP = 1184  # a K that needs two fetches of FP8 row scales, and ends inside a step
+LOADS = {
+    "split_k": [19, 0, 3],
+    "n32": [37, 0, 22],
+    "n64": [270, 0, 9],
+    "n96": [101, 0, 22],
+    "n144": [150, 0, 9],
+    "n256": [270, 0, 9],
+}
+DEEP = 1184  # a K that needs two fetches of FP8 row scales, and ends inside a k-tile
 FP8_WORST_ROW = 1 / 8  # an activation near a midpoint may round the other way: see tests/test_moe.py
 
 each_main_loop = pytest.mark.parametrize("portable", [False, True], ids=["default", "portable"])

@@ -11,11 +11,11 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import Fp8Tensor, Fp8Weight, Nvfp4Tensor
-from tests.stress.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from testkit.gemm import ends_of, pack, random_fp4
+from testkit.indexer import cache_of
+from testkit.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
 from tests.stress.trial import as_bytes
-from tests.support.gemm import ends_of, pack, random_fp4
 from tests.support.graphs import capture
-from tests.support.indexer import cache_of
 
 OUTPUTS, DEPTH = 512, 65_536  # few blocks, so that there is room for the successor, and tens of microseconds each
 

@@ -10,15 +10,15 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import Fp8Tensor, Fp8Weight, Mxfp4Tensor, Nvfp4Tensor, SwiGLU
-from dsv4_cute.reference import fp8_gemv as head_reference
-from dsv4_cute.reference import mhc as mhc_reference
-from dsv4_cute.reference import quantize as reference
-from tests.stress.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from dsv4_cute.ops.linear import reference as head_reference
+from dsv4_cute.ops.mhc import reference as mhc_reference
+from dsv4_cute.ops.quantize import reference
+from testkit.compare import assert_same_bits, row_errors
+from testkit.gemm import MODES, error_bound, exact_values, pack, random_bytes, random_fp4
+from testkit.indexer import FP8, cache_of, exact_scores, in_range
+from testkit.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
 from tests.stress.oracles import best_columns, exact_grouped, exact_moe, paged_picks
 from tests.stress.trial import INDEX_TYPES, Trial, assert_all_passed
-from tests.support.compare import assert_same_bits, row_errors
-from tests.support.gemm import MODES, error_bound, exact_values, pack, random_bytes, random_fp4
-from tests.support.indexer import FP8, cache_of, exact_scores, in_range
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 

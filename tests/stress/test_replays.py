@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import dsv4_cute as dc
-from tests.stress.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys
+from testkit.gemm import pack, random_fp4
+from testkit.indexer import cache_of
+from testkit.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys
 from tests.stress.trial import as_bytes
-from tests.support.gemm import pack, random_fp4
 from tests.support.graphs import capture
-from tests.support.indexer import cache_of
 
 HIDDEN, EXPERTS, PAGES, VOCABULARY = 1024, 4, 100, 9000
 VARIANTS = 3

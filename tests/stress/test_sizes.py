@@ -5,14 +5,14 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import Fp8Tensor, Mxfp4Tensor
-from dsv4_cute.reference import mhc as mhc_reference
-from dsv4_cute.reference import quantize as reference
-from tests.stress.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from dsv4_cute.ops.mhc import reference as mhc_reference
+from dsv4_cute.ops.quantize import reference
+from testkit.compare import assert_rows_close, row_errors
+from testkit.gemm import error_bound, exact_rows, exact_values, ones, pack, random_fp4
+from testkit.indexer import FP8, assert_same_picks, exact_scores
+from testkit.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from testkit.quantized import assert_same_fields
 from tests.stress.oracles import best_columns, exact_grouped, exact_moe
-from tests.support.compare import assert_rows_close, row_errors
-from tests.support.gemm import error_bound, exact_rows, exact_values, ones, pack, random_fp4
-from tests.support.indexer import FP8, assert_same_picks, exact_scores
-from tests.support.quantized import assert_same_fields
 
 USUAL, TOKENS = 8192, 81_920
 PARTS = [slice(first, first + USUAL) for first in range(0, TOKENS, USUAL)]

@@ -9,9 +9,9 @@ import random
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.support.compare import row_errors
+from testkit.compare import row_errors
+from testkit.quantized import fields
 from tests.support.guards import Guards
-from tests.support.quantized import fields
 
 INDEX_TYPES = (torch.int32, torch.int64)
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.Tensor.new_empty)

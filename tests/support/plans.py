@@ -7,12 +7,12 @@ import pytest
 
 from dsv4_cute import jit
 from dsv4_cute.formats.packed import LAYOUTS
-from dsv4_cute.ops import gemm_plans
-from tests.support.gemm import MODES
+from dsv4_cute.ops.grouped_gemm import plans
+from testkit.gemm import MODES
 
 
 def plans_of(mode, *, wgmma, arch="sm_90a", quantize_out=False):
-    return gemm_plans.plans_for(LAYOUTS[MODES[mode]], quantize_out, jit.Gpu(arch, 0).shared_bytes, wgmma)
+    return plans.plans_for(LAYOUTS[MODES[mode]], quantize_out, jit.Gpu(arch, 0).shared_bytes, wgmma)
 
 
 # Each as (mode, main loop, plan).
@@ -29,8 +29,8 @@ def forced_plan(loop, name):
     def choose(gpu, _wgmma, layout, quantize_out, *_):
         if loop == "wgmma" and gpu.arch != "sm_90a":
             pytest.skip("wgmma needs Hopper")
-        plan = gemm_plans.plans_for(layout, quantize_out, gpu.shared_bytes, loop == "wgmma")[name]
-        return plan.spec, gemm_plans.count_blocks(gpu, plan.tiling)
+        plan = plans.plans_for(layout, quantize_out, gpu.shared_bytes, loop == "wgmma")[name]
+        return plan.spec, plans.count_blocks(gpu, plan.tiling)
 
-    with mock.patch.object(gemm_plans, "choose_plan", choose):
+    with mock.patch.object(plans, "choose_plan", choose):
         yield

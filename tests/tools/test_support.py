@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.compare import assert_rows_close, assert_same_bits
+from testkit.compare import assert_rows_close, assert_same_bits
 from tests.support.guards import Guards
 
 

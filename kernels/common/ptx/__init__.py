@@ -1,1 +1,1 @@
-"""All inline PTX, behind named functions. One module a topic, so that an edit rebuilds only its users."""
+"""Inline PTX behind named functions, filed by instruction. PTX that only one family uses lies in its folder."""

@@ -32,3 +32,8 @@ def pure(text: str, result: Any, *inputs: Any) -> Any:
 def effect(text: str, *inputs: Any, results: Sequence[Any] = ()) -> Any:
     """An instruction that touches memory or other threads: it stays, and keeps its place among memory accesses."""
     return _emit(text, results, inputs, ordered=True)
+
+
+def vector_operands(first: int, count: int) -> tuple[str, str]:
+    """The type suffix and the register list of an access."""
+    return f".v{count}.b32" if count > 1 else ".b32", "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"

@@ -1,5 +1,6 @@
 """Instructions that compute nothing, and only steer how ptxas orders code and keeps registers."""
 
+import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from dsv4_cute.kernels.common.ptx.inline import effect
@@ -15,3 +16,8 @@ def end_basic_block(not_negative: Int32, site: int) -> None:
 def late_zero() -> Float32:
     """A zero that is not set early, so that its register is free until here."""
     return effect("mov.b32 $0, 0;", results=[Float32])
+
+
+def computed_once(value: Int32) -> Int32:
+    """A value that the whole warp has, hidden from ptxas: that would rather derive it again in each pass of a loop."""
+    return cute.arch.shuffle_sync(value + cute.arch.lane_idx(), 0)

@@ -55,8 +55,8 @@ def copy_scales(to: Any, atom: Any) -> None:
     _once("tcgen05.cp.cta_group::1.32x128b.warpx4 [$0], $1;", to, _descriptor(atom, SCALES_DESCRIPTOR))
 
 
-def multiply(sums: Any, a: Any, b: Any, a_scales: Any, b_scales: Any, accumulate: Any) -> None:
-    """sums (128 lanes, 128 columns) = a b^T over 64 columns of K, plus the old sums unless `accumulate` is 0.
+def multiply(accumulators: Any, a: Any, b: Any, a_scales: Any, b_scales: Any, accumulate: Any) -> None:
+    """The accumulators (128 lanes, 128 columns) get a b^T over 64 of K, plus their old values unless `accumulate` is 0.
 
     `a` and `b` are codes in shared memory. The MMA starts after the `copy_scales` that this warp issued before it.
     """
@@ -65,7 +65,7 @@ def multiply(sums: Any, a: Any, b: Any, a_scales: Any, b_scales: Any, accumulate
         "@chosen tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.block16 [$0], $1, $2, $3, [$4], [$5], add;}"
     )
     a, b = _descriptor(a, CODES_DESCRIPTOR), _descriptor(b, CODES_DESCRIPTOR)
-    effect(text, sums, a, b, INSTRUCTION, a_scales, b_scales, Int32(accumulate))
+    effect(text, accumulators, a, b, INSTRUCTION, a_scales, b_scales, Int32(accumulate))
 
 
 def commit(barrier: Any) -> None:
@@ -73,7 +73,7 @@ def commit(barrier: Any) -> None:
     _once("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];", barrier)
 
 
-def load_sums(address: Any) -> list[Any]:
+def load_accumulators(address: Any) -> list[Any]:
     """16 columns, each thread from its own lane. Warp w of a warpgroup can reach only the lanes from 32 w on.
 
     The wait is in the same statement, so that the compiler cannot move a use of the registers above it.

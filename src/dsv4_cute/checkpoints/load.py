@@ -11,9 +11,9 @@ import torch
 from dsv4_cute.checkpoints.config import Config
 from dsv4_cute.checkpoints.files import TensorFiles
 from dsv4_cute.checkpoints.layouts import find_layer
-from dsv4_cute.checkpoints.shards import shard_columns
 from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import pack_experts
+from dsv4_cute.formats.shards import shard_columns
 from dsv4_cute.formats.swiglu import SwiGLU
 
 # These turn the activation into something that `SwiGLU` cannot express, or into one that differs between layers.

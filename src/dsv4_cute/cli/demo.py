@@ -13,8 +13,8 @@ from dsv4_cute.formats.tensors import Nvfp4Tensor
 from dsv4_cute.jit import Gpu, cache
 from dsv4_cute.jit.build import build_all, require_saved
 from dsv4_cute.jit.runtime import current_gpu, recording
-from dsv4_cute.reference.gemm import apply_swiglu
-from dsv4_cute.reference.quantize import dequantize, quantize_nvfp4
+from dsv4_cute.ops.grouped_gemm.reference import apply_swiglu
+from dsv4_cute.ops.quantize.reference import dequantize, quantize_nvfp4
 
 _SWIGLU = SwiGLU(10.0)
 _TOLERANCE = 6e-3

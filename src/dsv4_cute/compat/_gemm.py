@@ -14,10 +14,10 @@ from dsv4_cute.formats.swiglu import SplitLimitSwiGLU, SwiGLU
 from dsv4_cute.formats.swizzle import TILE_ROWS, padded_shape, unswizzle
 from dsv4_cute.formats.tensors import NVFP4_BLOCK, Nvfp4Tensor
 from dsv4_cute.jit.toolchain import default_cuda
-from dsv4_cute.ops.dispatch import opaque
-from dsv4_cute.ops.expert_scales import expert_scales_kernels, gather_expert_scales
-from dsv4_cute.ops.grouped_gemm import grouped_gemm_kernels, run_grouped_gemm
-from dsv4_cute.ops.rows import check_number
+from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.rows import check_number
+from dsv4_cute.ops.grouped_gemm.api import grouped_gemm_kernels, run_grouped_gemm
+from dsv4_cute.ops.quantize.expert_scales import expert_scales_kernels, gather_expert_scales
 from dsv4_cute.warming.warm import warm_kernels
 
 _BLOCK_BYTES = NVFP4_BLOCK // 2  # of codes under one scale

@@ -4,7 +4,7 @@ import torch
 
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.formats.tensors import Fp8Tensor
-from dsv4_cute.ops.indexer import indexer_topk
+from dsv4_cute.ops.indexer.dense import indexer_topk
 
 
 def indexer_fp8_score_topk(

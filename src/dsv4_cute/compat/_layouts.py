@@ -6,7 +6,7 @@ import torch
 
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.swizzle import padded_shape
-from dsv4_cute.ops.swizzle import swizzle_scales
+from dsv4_cute.ops.quantize.swizzle import swizzle_scales
 
 CODE_TYPES = (torch.float4_e2m1fn_x2, torch.uint8, torch.int8)
 SCALE_TYPES = (torch.float8_e4m3fn, torch.uint8, torch.int8)

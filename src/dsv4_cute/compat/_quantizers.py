@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from dsv4_cute.formats.tensors import NVFP4_BLOCK, Nvfp4Tensor
-from dsv4_cute.ops.mhc import mhc_quantize_with_divisor
-from dsv4_cute.ops.quantize import quantize_nvfp4, quantize_nvfp4_with_divisor
-from dsv4_cute.reference import quantize as reference
+from dsv4_cute.ops.mhc.api import mhc_quantize_with_divisor
+from dsv4_cute.ops.quantize import reference
+from dsv4_cute.ops.quantize.api import quantize_nvfp4, quantize_nvfp4_with_divisor
 
 SF_VEC_SIZE = NVFP4_BLOCK
 E2M1_MAGNITUDES = list(reference.E2M1_MAGNITUDES)

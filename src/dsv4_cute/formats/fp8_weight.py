@@ -5,7 +5,7 @@ import torch
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.tensors import FP8_GROUP
 
-SLAB_WEIGHTS = 2**21
+CHUNK_WEIGHTS = 2**21
 _LONGEST_AXIS = 2**28  # the kernel counts the bytes of a row of x or of the result in 32 bits
 
 _SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -71,8 +71,8 @@ class Fp8Weight:
         if dtype not in (*_SCALE_TYPES, torch.float64):
             raise TypeError(f"dtype must be torch.bfloat16, float16, float32 or float64, but is {dtype}")
         result = torch.empty(self.shape, dtype=dtype, device=self.device)
-        for rows in row_slabs(self.shape):
-            result[rows] = dequantize_slab(self, rows, torch.promote_types(dtype, torch.float32))
+        for rows in row_chunks(self.shape):
+            result[rows] = dequantize_chunk(self, rows, torch.promote_types(dtype, torch.float32))
         return result
 
     def __repr__(self) -> str:
@@ -90,14 +90,14 @@ def check_shape(name: str, matrix: torch.Tensor) -> None:
         )
 
 
-def row_slabs(shape: torch.Size) -> list[slice]:
-    """Whole blocks of rows, about `SLAB_WEIGHTS` at a time, which bounds the memory that temporaries take."""
-    step = max(1, SLAB_WEIGHTS // shape[1] // FP8_GROUP) * FP8_GROUP
+def row_chunks(shape: torch.Size) -> list[slice]:
+    """Whole blocks of rows, about `CHUNK_WEIGHTS` at a time, which bounds the memory that temporaries take."""
+    step = max(1, CHUNK_WEIGHTS // shape[1] // FP8_GROUP) * FP8_GROUP
     return [slice(first, first + step) for first in range(0, shape[0], step)]
 
 
-def dequantize_slab(weight: Fp8Weight, rows: slice, dtype: torch.dtype) -> torch.Tensor:
-    """One of the `row_slabs`, computed in `dtype`."""
+def dequantize_chunk(weight: Fp8Weight, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+    """One of the `row_chunks`, computed in `dtype`."""
     groups = weight.values[rows].to(dtype).unflatten(1, (-1, FP8_GROUP))
     if weight.row_scales is not None:
         groups = groups * weight.row_scales[rows, None, None]

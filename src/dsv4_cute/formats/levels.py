@@ -2,7 +2,7 @@
 
 import torch
 
-from dsv4_cute.kernels.common.gemm.layout import BINADES
+from dsv4_cute.kernels.grouped_gemm.layout import BINADES
 
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 

@@ -8,11 +8,11 @@ from torch.nn.functional import pad
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats import levels as block_levels
 from dsv4_cute.formats.fp4_tiles import pack_tiles, unpack_tiles
-from dsv4_cute.formats.slabs import pack_steps, unpack_steps
+from dsv4_cute.formats.slabs import pack_k_tiles, unpack_k_tiles
 from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
-from dsv4_cute.kernels.common import fp4_tiles
-from dsv4_cute.kernels.common.gemm.layout import SLAB_COLUMNS, STEP, STEP_BYTES
-from dsv4_cute.kernels.common.gemm.tiling import MOST_EXPERTS
+from dsv4_cute.kernels.fp4_gemm import layout as fp4_tiles
+from dsv4_cute.kernels.grouped_gemm.layout import K_TILE, K_TILE_BYTES, SLAB_COLUMNS
+from dsv4_cute.kernels.grouped_gemm.tiling import MAX_EXPERTS
 
 Fp4Tensor = Nvfp4Tensor | Mxfp4Tensor
 
@@ -32,7 +32,7 @@ class PackedWeights:
     """What `pack_weights` returns. The layout is private, and is no file format."""
 
     def __init__(self, data: torch.Tensor, factors: torch.Tensor, shape: tuple[int, ...], kind: int) -> None:
-        self._data = data  # (E, slabs, steps, bytes); with compute="fp4" a slab is a tile, twice as high
+        self._data = data  # (E, slabs, k-tiles, bytes); with compute="fp4" a slab is a tile, twice as high
         self._factors = factors  # (E, slabs x 32 x [gate factor, gate bias, up factor, up bias])
         self._kind = kind
         self._format, self.compute = _KINDS[kind]
@@ -124,13 +124,13 @@ def pack_experts(
 
 def empty_packed(shape: tuple[int, ...], kind: int, device: torch.device | str) -> PackedWeights:
     experts, n, k = shape
-    if experts > MOST_EXPERTS:
-        raise ValueError(f"weights must have at most {MOST_EXPERTS} experts, but has {experts}")
+    if experts > MAX_EXPERTS:
+        raise ValueError(f"weights must have at most {MAX_EXPERTS} experts, but has {experts}")
     if n % 16:
         raise ValueError(f"weights must have an N that is a multiple of 16, but N is {n}")
-    columns, step, step_bytes = _geometry(LAYOUTS[_KINDS[kind]])
-    slabs, steps = -(-n // 2 // columns), -(-k // step)
-    data = torch.empty(experts, slabs, steps, step_bytes, dtype=torch.uint8, device=device)
+    columns, k_tile, k_tile_bytes = _geometry(LAYOUTS[_KINDS[kind]])
+    slabs, k_tiles = -(-n // 2 // columns), -(-k // k_tile)
+    data = torch.empty(experts, slabs, k_tiles, k_tile_bytes, dtype=torch.uint8, device=device)
     factors = torch.zeros(experts, slabs * columns * 4, dtype=torch.float32, device=device)
     return PackedWeights(data, factors, shape, kind)
 
@@ -140,7 +140,7 @@ def unpack_expert(packed: PackedWeights, expert: int) -> tuple[Fp4Tensor, torch.
     _, n, k = packed._sizes
     block = 16 if packed._format == "nvfp4" else 32
     data = packed._data[expert]
-    codes, levels = unpack_tiles(data) if packed.compute == "fp4" else unpack_steps(data, packed.compute == "fp8")
+    codes, levels = unpack_tiles(data) if packed.compute == "fp4" else unpack_k_tiles(data, packed.compute == "fp8")
     codes = codes[:, : n // 2, : k // 2].flatten(0, 1).contiguous()
     levels = levels[:, : n // 2, : k // block].flatten(0, 1).contiguous()
     factor, bias = _row_factors(packed, expert).flatten(0, 1).unbind(1)
@@ -153,10 +153,10 @@ def unpack_expert(packed: PackedWeights, expert: int) -> tuple[Fp4Tensor, torch.
 
 
 def _geometry(layout: str) -> tuple[int, int, int]:
-    """A slab's rows in each half of N, a step's columns, and the bytes of one step of one slab."""
+    """A slab's rows in each half of N, a k-tile's columns, and the bytes of one k-tile of one slab."""
     if layout == "nvfp4_fp4":
-        return fp4_tiles.TILE_COLUMNS, fp4_tiles.STEP, fp4_tiles.STEP_BYTES
-    return SLAB_COLUMNS, STEP, STEP_BYTES[layout]
+        return fp4_tiles.TILE_COLUMNS, fp4_tiles.K_TILE, fp4_tiles.K_TILE_BYTES
+    return SLAB_COLUMNS, K_TILE, K_TILE_BYTES[layout]
 
 
 def _kind_of(weights: object, compute: str) -> int:
@@ -188,28 +188,29 @@ def _pack_expert(packed: PackedWeights, expert: int, weights: Fp4Tensor, bias: t
         factors[..., 1] = bias.unflatten(0, (2, -1))
     if isinstance(weights, Nvfp4Tensor):
         factors[..., :1] = weights.global_scale.expand(weights.shape[0], 1).unflatten(0, (2, -1))
-    columns, step, _ = _geometry(packed._layout)
-    for rows, codes, scales in _padded_chunks(weights, columns, step):
+    columns, k_tile, _ = _geometry(packed._layout)
+    for rows, codes, scales in _padded_chunks(weights, columns, k_tile):
         if packed.compute == "fp4":
-            steps = pack_tiles(codes, scales)
+            k_tiles = pack_tiles(codes, scales)
         elif isinstance(weights, Nvfp4Tensor):
-            steps = pack_steps(*block_levels.nvfp4_levels(codes, scales), fp8=False)
+            k_tiles = pack_k_tiles(*block_levels.nvfp4_levels(codes, scales), fp8=False)
         else:
             codes, levels, largest = block_levels.mxfp4_levels(codes, scales, packed._layout)
             factors[:, rows, :1] = largest[:, : rows.stop - rows.start]
-            steps = pack_steps(codes, levels, packed.compute == "fp8")
-        packed._data[expert].narrow(0, rows.start // columns, len(steps)).copy_(steps)
+            k_tiles = pack_k_tiles(codes, levels, packed.compute == "fp8")
+        packed._data[expert].narrow(0, rows.start // columns, len(k_tiles)).copy_(k_tiles)
 
 
-def _padded_chunks(weights: Fp4Tensor, columns: int, step: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-    """Runs of rows from both halves of N, as code and scale bytes, padded with zeros to whole slabs and steps."""
+def _padded_chunks(weights: Fp4Tensor, columns: int, k_tile: int) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Runs of rows from both halves of N, as code and scale bytes, padded with zeros to whole slabs and k-tiles."""
     n, k = weights.shape
     height = max(1, _CHUNK_WEIGHTS // (2 * k * columns)) * columns
     for first in range(0, n // 2, height):
         rows = slice(first, min(first + height, n // 2))
         halves = (field.view(torch.uint8).unflatten(0, (2, -1))[:, rows] for field in (weights.codes, weights.scales))
         codes, scales = (
-            pad(half, (0, -k % step * half.shape[2] // k, 0, -half.shape[1] % columns)).contiguous() for half in halves
+            pad(half, (0, -k % k_tile * half.shape[2] // k, 0, -half.shape[1] % columns)).contiguous()
+            for half in halves
         )
         yield rows, codes, scales
 

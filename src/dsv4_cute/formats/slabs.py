@@ -1,4 +1,4 @@
-"""Moving weights to and from the order and bit positions that the GEMM's threads read (kernels/common/gemm/layout.py).
+"""Moving weights to and from the order and bit positions that the GEMM's threads read (kernels/grouped_gemm/layout.py).
 
 Rows here are (2, R, ...): R gate rows and their R up rows, with R a multiple of 32 and K a multiple of 128.
 A *level* is a block's stored scale: for NVFP4 its 5 exponent and 3 mantissa bits, for MXFP4 its place among the
@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 import torch
 
-from dsv4_cute.kernels.common.gemm.layout import BF16_FIELD, CODE_BYTES, SLAB_COLUMNS, SPARE_BITS, SPREAD, STEP
+from dsv4_cute.kernels.grouped_gemm.layout import BF16_FIELD, CODE_BYTES, K_TILE, SLAB_COLUMNS, SPARE_BITS, SPREAD
 
 
 class _Order(NamedTuple):
-    """Sizes that a step's 64 bytes in a row split into, and the permutation that gathers each word's four bytes."""
+    """Sizes that a k-tile's 64 bytes in a row split into, and the permutation that gathers each word's four bytes."""
 
-    within_step: tuple[int, ...]
+    within_k_tile: tuple[int, ...]
     permutation: tuple[int, ...]
 
 
-# Axes: 0 gate or up, 1 slab, 2 warp, 3 row, 4 step, then `within_step`. Two axes pick the byte of a word. The words
-# are then ordered by slab, step, 16-byte load, warp, row, lane of the quad, and place in the load.
+# Axes: 0 gate or up, 1 slab, 2 warp, 3 row, 4 k-tile, then `within_k_tile`. Two axes pick the byte of a word. The words
+# are then ordered by slab, k-tile, 16-byte load, warp, row, lane of the quad, and place in the load.
 _BF16_ORDER = _Order((2, 4, 2, 4), (7, 0, 1, 4, 5, 2, 3, 8, 6))  # load, instruction, column half, lane
 _FP8_ORDER = _Order((2, 2, 2, 4, 2), (7, 9, 1, 4, 5, 2, 3, 8, 6, 0))  # load, instruction, column half, lane, pair
 
@@ -55,30 +55,30 @@ def _word_bits(fp8: bool) -> list[list[int]]:
     return [[bits(place, byte & 15, byte >> 4) for byte in range(256)] for place in range(4)]
 
 
-def pack_steps(codes: torch.Tensor, levels: torch.Tensor, fp8: bool) -> torch.Tensor:
-    """Codes (2, R, K/2) and levels (2, R, blocks), both uint8, to (slabs, steps, bytes)."""
-    slabs, steps = codes.shape[1] // SLAB_COLUMNS, codes.shape[2] * 2 // STEP
+def pack_k_tiles(codes: torch.Tensor, levels: torch.Tensor, fp8: bool) -> torch.Tensor:
+    """Codes (2, R, K/2) and levels (2, R, blocks), both uint8, to (slabs, k-tiles, bytes)."""
+    slabs, k_tiles = codes.shape[1] // SLAB_COLUMNS, codes.shape[2] * 2 // K_TILE
     order = _FP8_ORDER if fp8 else _BF16_ORDER
-    sources = codes.view(2, slabs, 4, 8, steps, *order.within_step).permute(order.permutation).reshape(4, -1)
+    sources = codes.view(2, slabs, 4, 8, k_tiles, *order.within_k_tile).permute(order.permutation).reshape(4, -1)
     tables = torch.tensor(_word_bits(fp8)).int().to(codes.device)
     words = tables[0].index_select(0, sources[0].int())
     for place in range(1, 4):
         words |= tables[place].index_select(0, sources[place].int())
 
-    # To slab, step, row of the 32, block, gate or up.
-    scales = levels.view(2, slabs, SLAB_COLUMNS, steps, -1).permute(1, 3, 2, 4, 0)
+    # To slab, k-tile, row of the 32, block, gate or up.
+    scales = levels.view(2, slabs, SLAB_COLUMNS, k_tiles, -1).permute(1, 3, 2, 4, 0)
     if fp8:
         scales = scales[..., 0] | scales[..., 1] << 4
     else:
         # Each level goes to bits 11-4 of its half of the word; those of odd blocks are then rotated left by 8.
         gate, up, odd_gate, odd_up = scales.reshape(-1, 4).int().unbind(1)
         scales = (gate << 4 | odd_gate << 12 | up << 20 | odd_up << 28 | odd_up >> 4).view(torch.uint8)
-    return torch.cat([words.view(torch.uint8).view(slabs, steps, -1), scales.reshape(slabs, steps, -1)], -1)
+    return torch.cat([words.view(torch.uint8).view(slabs, k_tiles, -1), scales.reshape(slabs, k_tiles, -1)], -1)
 
 
-def unpack_steps(packed: torch.Tensor, fp8: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inverse of `pack_steps`."""
-    slabs, steps, _ = packed.shape
+def unpack_k_tiles(packed: torch.Tensor, fp8: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inverse of `pack_k_tiles`."""
+    slabs, k_tiles, _ = packed.shape
     words = packed[..., :CODE_BYTES].reshape(-1).view(torch.int32)
     sources = []
     for table in torch.tensor(_word_bits(fp8)).int():
@@ -86,7 +86,7 @@ def unpack_steps(packed: torch.Tensor, fp8: bool) -> tuple[torch.Tensor, torch.T
         bits, source = table.to(packed.device).sort()
         sources.append(source.to(torch.uint8)[torch.searchsorted(bits, words & mask)])
     order = _FP8_ORDER if fp8 else _BF16_ORDER
-    sizes = (2, slabs, 4, 8, steps, *order.within_step)
+    sizes = (2, slabs, 4, 8, k_tiles, *order.within_k_tile)
     permuted = torch.stack(sources).view([sizes[axis] for axis in order.permutation])
     codes = permuted.movedim(tuple(range(len(sizes))), order.permutation).reshape(2, slabs * SLAB_COLUMNS, -1)
 
@@ -96,5 +96,5 @@ def unpack_steps(packed: torch.Tensor, fp8: bool) -> tuple[torch.Tensor, torch.T
     else:
         word = scales.view(torch.int32)
         scales = torch.stack([word >> 4, word >> 20, word >> 12, word >> 28 & 15 | word << 4], 1).to(torch.uint8)
-    levels = scales.view(slabs, steps, SLAB_COLUMNS, -1, 2).permute(4, 0, 2, 1, 3)
+    levels = scales.view(slabs, k_tiles, SLAB_COLUMNS, -1, 2).permute(4, 0, 2, 1, 3)
     return codes, levels.reshape(2, slabs * SLAB_COLUMNS, -1)

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from dsv4_cute import Experts, run_moe
-from dsv4_cute.checkpoints.shards import even_share
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
+from dsv4_cute.formats.shards import even_share
 
 __all__ = ["ExpertParallelMoE", "local_experts"]
 

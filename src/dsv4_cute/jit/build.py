@@ -12,7 +12,7 @@ from dsv4_cute.jit.spec import KernelSpec
 from dsv4_cute.jit.store import Entry, Store
 from dsv4_cute.jit.toolchain import default_cuda
 
-MOST_DEFAULT_JOBS = 8  # each compiler holds about half a gigabyte
+MAX_DEFAULT_JOBS = 8  # each compiler holds about half a gigabyte
 
 
 class Build(NamedTuple):
@@ -55,7 +55,7 @@ def build_all(
             cache.require_compiler(f"{missing[0]}{others} for {arch}", str(found[missing[0]]), remedy)
         progress = progress or (lambda done, total: None)
         progress(0, len(missing))
-        pool = ThreadPoolExecutor(jobs or min(MOST_DEFAULT_JOBS, len(os.sched_getaffinity(0))))
+        pool = ThreadPoolExecutor(jobs or min(MAX_DEFAULT_JOBS, len(os.sched_getaffinity(0))))
         try:
             futures = {pool.submit(cache.obtain, spec, arch, cuda): spec for spec in missing}
             for done, future in enumerate(as_completed(futures), 1):

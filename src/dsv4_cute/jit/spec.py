@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dsv4_cute.jit.released_names import current_names
+
 Setting = bool | int | str | tuple[int, ...]
 
 ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a", (12, 0): "sm_120a"}  # by compute capability
@@ -30,7 +32,7 @@ def portable_kernels(enabled: bool = True) -> Iterator[None]:
 
 
 class KernelSpec(NamedTuple):
-    """A kernel class under `kernels/`, such as "sm90.grouped_gemm.GroupedGemm", and its constructor's arguments."""
+    """A kernel class under `kernels/`, such as "grouped_gemm.sm90.GroupedGemm", and its constructor's arguments."""
 
     name: str
     settings: tuple[tuple[str, Setting], ...]
@@ -49,7 +51,8 @@ def parse_spec(text: str) -> KernelSpec:
         call = ast.parse(text.strip(), mode="eval").body
         if isinstance(call, ast.Call) and not call.args:
             settings = {str(setting.arg): ast.literal_eval(setting.value) for setting in call.keywords}
-            return kernel_spec(ast.unparse(call.func), **settings)
+            name, settings = current_names(ast.unparse(call.func), settings)
+            return kernel_spec(name, **settings)
     raise ValueError(f"a kernel is written as folder.file.Class(setting=value, ...), but this is {text!r}")
 
 

@@ -6,18 +6,17 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dsv4_cute.checkpoints.config import read_model_shapes
 from dsv4_cute.formats.tensors import FP8_GROUP
 from dsv4_cute.jit.cache import log
+from dsv4_cute.ops.common.model import INDEXER_HEADS, ExpertShapes, IndexerShapes, Manifest
 
 VERSION = 1
 BUILT_IN = Path(__file__).parent.parent / "manifests"
 FORMATS = ("mxfp4", "nvfp4")
-INDEXER_HEADS = (32, 64)
 _KEYS = {
     "": ("version", "hidden", "experts", "mhc", "indexer", "head"),
     "experts": ("formats", "intermediate", "count", "top_k", "bias"),
@@ -25,32 +24,6 @@ _KEYS = {
     "indexer": ("heads", "top_k"),
     "head": ("vocabulary",),
 }
-
-
-@dataclass(frozen=True)
-class ExpertShapes:
-    formats: tuple[str, ...]
-    intermediate: int
-    count: int
-    top_k: int
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class IndexerShapes:
-    heads: int
-    top_k: int
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """A part that the model lacks is None."""
-
-    hidden: int
-    experts: ExpertShapes | None = None
-    streams: int | None = None
-    indexer: IndexerShapes | None = None
-    vocabulary: int | None = None
 
 
 def built_in_models() -> list[str]:

@@ -10,8 +10,9 @@ from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.tensors import QuantizedTensor
 from dsv4_cute.jit import Gpu, KernelSpec
 from dsv4_cute.jit.runtime import recording
+from dsv4_cute.ops.common.warmup import Inputs, Workload
+from dsv4_cute.warming.families import workloads
 from dsv4_cute.warming.manifest import Manifest
-from dsv4_cute.warming.workloads import Inputs, Workload, workloads
 
 _CPU = torch.device("cpu")
 _TOKEN_COUNTS = (17, 1, 2, 50, 100, 150, 300, 500, 800)

@@ -14,9 +14,9 @@ from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.jit import KernelSpec, runtime
 from dsv4_cute.jit.build import Build, build_all
 from dsv4_cute.jit.toolchain import default_cuda
-from dsv4_cute.ops.fp4_first_use import require_fp4
-from dsv4_cute.ops.fp4_launch import NATIVE_GEMMS
-from dsv4_cute.warming.kernel_lists import model_kernels, weight_kernels
+from dsv4_cute.ops.fp4_gemm.first_use import require_fp4
+from dsv4_cute.ops.fp4_gemm.launch import NATIVE_GEMMS
+from dsv4_cute.warming.families import model_kernels, weight_kernels
 from dsv4_cute.warming.manifest import read_manifest
 
 Model = str | os.PathLike[str] | PackedWeights | Experts

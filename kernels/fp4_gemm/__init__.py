@@ -1,0 +1,1 @@
+"""The grouped GEMM on Blackwell's block-scaled tensor cores."""

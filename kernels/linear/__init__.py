@@ -1,0 +1,1 @@
+"""Dense products with FP8 weights."""

@@ -1,0 +1,1 @@
+"""The manifold-constrained hyper-connection."""

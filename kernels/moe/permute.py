@@ -1,0 +1,253 @@
+"""The first step of an expert layer: sort the slots by expert, and copy each token's row to its slots' places.
+
+The sort is a stable counting sort. Every block counts all the ids for itself and then places only its own tokens,
+so that blocks never wait for one another and one launch does it all.
+The repeated counting is cheap: an id is 4 bytes from L2, and the row that it moves is thousands.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Uint8, Uint32, const_expr
+
+from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
+from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
+from dsv4_cute.kernels.common.ptx.convert import to_bf16_pair
+from dsv4_cute.kernels.common.ptx.global_memory import store_words
+from dsv4_cute.kernels.common.ptx.shared_memory import count_in_shared
+from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, store_run, widen
+from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, local_experts, prefetch_map
+
+LANES = 32
+ALL_LANES = 0xFFFFFFFF
+VECTOR = 8  # the 16-bit values in one 16-byte access
+WORDS = VECTOR // 2
+SPAN = LANES * VECTOR
+FP8_GROUP = 128
+
+
+class Permute:
+    """Block (i, j) sorts the slots of the i-th run of tokens, a slot a thread, and copies the j-th share of their rows.
+
+    `capacity` bounds the number of local experts. A warp copies `vectors` x 256 columns of a row at a time: a piece.
+    """
+
+    def __init__(self, dtype: str, fp8: bool, capacity: int, threads: int, vectors: int) -> None:
+        self.dtype = FLOAT_TYPES[dtype]
+        self.fp8 = fp8
+        self.capacity = capacity
+        self.threads = threads
+        self.warps = threads // LANES
+        self.vectors = vectors
+
+    def arguments(self) -> tuple[Any, ...]:
+        tokens, slots, hidden = size(), size(), size(VECTOR)
+        return (
+            strided_rows(self.dtype, tokens, hidden),  # x
+            *expert_ids_arguments(),
+            tensor(Int32, slots, align=4),  # out: each slot's place among the sorted rows
+            tensor(Int32, size(), align=4),  # out: each expert's end row
+            strided_rows(Uint8, slots, hidden, align=8) if self.fp8 else strided_rows(BFloat16, slots, hidden),
+            strided_rows(Float32, slots, size(), align=4) if self.fp8 else None,  # out: the rows' scales
+            Int32(0),  # tokens in a run: their slots must not outnumber the threads
+            Int32(0),  # shares
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Tensor,
+        ids: cute.Tensor,
+        id_words: Int32,
+        expert_map: cute.Tensor,
+        map_words: Int32,
+        top_k: Int32,
+        places: cute.Tensor,
+        ends: cute.Tensor,
+        rows: cute.Tensor,
+        row_scales: cute.Tensor | None,
+        run: Int32,
+        shares: Int32,
+        stream: Any,
+    ) -> None:
+        grid = (cute.ceil_div(x.shape[0], run), shares, 1)
+        routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
+        self.kernel(x, routing, places, ends, rows, row_scales, run).launch(
+            grid=grid, block=(self.threads, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        x: cute.Tensor,
+        routing: ExpertIds,
+        places: cute.Tensor,
+        ends: cute.Tensor,
+        rows: cute.Tensor,
+        row_scales: cute.Tensor | None,
+        run: Int32,
+    ) -> None:
+        thread, top_k = cute.arch.thread_idx()[0], routing.top_k
+        run_index, share, _ = cute.arch.block_idx()
+        first_token = run_index * run
+        tokens = cutlass.min(run, x.shape[0] - first_token)
+        first_slot, own_slots = first_token * top_k, tokens * top_k
+
+        shared = cutlass.memory.SmemAllocator()
+        counts = shared.allocate_tensor(Int32, cute.make_layout((self.capacity, 2)), 16)  # before this run; from it on
+        warp_totals = shared.allocate_tensor(Int32, cute.make_layout(self.warps), 16)
+        own_places = shared.allocate_tensor(Int32, cute.make_layout(self.threads), 16)
+        for start in cutlass.range_constexpr(0, 2 * self.capacity, self.threads):
+            counts[start + thread] = 0
+        prefetch_map(routing)
+        pieces = cute.ceil_div(x.shape[1], self.vectors * SPAN)  # in a row
+        item = share * self.warps + cute.arch.warp_idx()  # token x pieces + piece
+        token = item // pieces
+        piece = item - token * pieces
+        cute.arch.sync_threads()
+        cute.arch.griddepcontrol_launch_dependents()
+        cute.arch.griddepcontrol_wait()
+
+        # The first piece is on its way during the sort, which at decode sizes hides the only load.
+        values = cute.make_rmem_tensor((WORDS, self.vectors), Int32)
+        self.load_piece(x[first_token + cutlass.min(token, tokens - 1), None], piece, values)
+
+        expert = self.count(routing, places.shape[0], ends.shape[0], first_slot, counts)
+        if thread >= own_slots:
+            expert = Int32(DROPPED)
+        cute.arch.sync_threads()
+        self.scan(counts, warp_totals, ends, run_index + share == 0)
+        place = self.place(expert, counts[None, 0], own_slots)
+        own_places[thread] = place
+        if (share == 0) & (thread < own_slots):
+            places[first_slot + thread] = place
+        cute.arch.sync_threads()
+
+        loaded = Boolean(True)
+        while token < tokens:
+            for choice in cutlass.range(0, top_k, LANES, unroll=1):
+                destination = Int32(DROPPED)
+                if choice + cute.arch.lane_idx() < top_k:
+                    destination = own_places[token * top_k + choice + cute.arch.lane_idx()]
+                live = Uint32(cute.arch.vote_ballot_sync(destination != DROPPED))
+                if live != 0:
+                    if not loaded:
+                        self.load_piece(x[first_token + token, None], piece, values)
+                    self.store_piece(values, piece, destination, live, rows, row_scales)
+            loaded = Boolean(False)
+            item += cute.arch.grid_dim()[1] * self.warps
+            token = item // pieces
+            piece = item - token * pieces
+
+    @cute.jit
+    def count(self, routing: ExpertIds, slots: Int32, experts: Int32, first_slot: Int32, counts: cute.Tensor) -> Int32:
+        """Count each expert's slots. Returns the expert of slot `first_slot + thread`.
+
+        The walk starts at this block's slots and wraps round, so its first pass also finds the thread's own expert.
+        """
+        own = Int32(DROPPED)
+        in_flight = 2 * self.vectors
+        for start in cutlass.range(0, slots, in_flight * self.threads, unroll=1):
+            offsets = [start + i * self.threads + cute.arch.thread_idx()[0] for i in range(in_flight)]
+            wrapped = [Int32(offset >= slots - first_slot) for offset in offsets]
+            indices = [first_slot + offsets[i] - wrapped[i] * slots for i in range(in_flight)]
+            local = local_experts(routing, indices, [offset < slots for offset in offsets], experts)
+            for i in cutlass.range_constexpr(in_flight):
+                if local[i] != DROPPED:
+                    count_in_shared(counts.iterator + (local[i] + (1 - wrapped[i]) * self.capacity))
+            if start == 0:
+                own = local[0]
+        return own
+
+    @cute.jit
+    def scan(self, counts: cute.Tensor, warp_totals: cute.Tensor, ends: cute.Tensor, writes_ends: Boolean) -> None:
+        """Turn `counts[e, 0]` into the place of this run's first slot for expert e."""
+        lane, warp = cute.arch.lane_idx(), cute.arch.warp_idx()
+        each = self.capacity // self.threads
+        first = cute.arch.thread_idx()[0] * each
+        before = [counts[first + i, 0] for i in range(each)]
+        totals = [before[i] + counts[first + i, 1] for i in range(each)]
+        own_total = sum(totals)
+        running = own_total
+        for bit in cutlass.range_constexpr(5):
+            below = cute.arch.shuffle_sync_up(running, 1 << bit, mask_and_clamp=0)
+            if lane >= 1 << bit:
+                running += below
+        if lane == LANES - 1:
+            warp_totals[warp] = running
+        cute.arch.sync_threads()
+        earlier_warp = Int32(0)
+        if lane < warp:
+            earlier_warp = warp_totals[lane]
+        row = cute.arch.warp_redux_sync(earlier_warp, "add") + running - own_total
+        for i in cutlass.range_constexpr(each):
+            counts[first + i, 0] = row + before[i]
+            row += totals[i]
+            if writes_ends & (first + i < ends.shape[0]):
+                ends[first + i] = row
+
+    @cute.jit
+    def place(self, expert: Int32, next_place: cute.Tensor, own_slots: Int32) -> Int32:
+        """Hand out places in slot order. Warps take turns, since atomics would give a different order on each run."""
+        same_expert = cute.arch.match_sync(ALL_LANES, expert)
+        rank = Int32(cute.arch.popc(same_expert & cute.arch.lanemask_lt()))
+        place = Int32(DROPPED)
+        for warp in cutlass.range(cute.ceil_div(own_slots, LANES), unroll=1):
+            cute.arch.sync_threads()  # the scan, or the previous warp, has written `next_place`
+            if warp == cute.arch.warp_idx():
+                if expert != DROPPED:
+                    place = next_place[expert] + rank
+                cute.arch.sync_warp()
+                if (expert != DROPPED) & (rank == 0):
+                    next_place[expert] = place + Int32(cute.arch.popc(same_expert))
+        return place
+
+    def first_column(self, piece: Int32) -> Int32:
+        """Of the 8 that this lane holds as its first vector. Each later one is a warp's span further on."""
+        return piece * (self.vectors * SPAN) + cute.arch.lane_idx() * VECTOR
+
+    def load_piece(self, row: cute.Tensor, piece: Int32, values: cute.Tensor) -> None:
+        """Lanes past the end hold zeros, which leave the largest value of a short FP8 group as it is."""
+        column = self.first_column(piece)
+        source, left = row.iterator + column, row.shape[0] - column
+        for i in range(self.vectors):
+            for j, word in enumerate(load_run(source + i * SPAN, VECTOR, i * SPAN < left)):
+                values[j, i] = word
+
+    @cute.jit
+    def store_piece(
+        self,
+        values: cute.Tensor,
+        piece: Int32,
+        destination: Int32,
+        live: Uint32,
+        rows: cute.Tensor,
+        row_scales: Any,
+    ) -> None:
+        """Convert a piece once, and write it to the `destination` of each lane in the mask `live`."""
+        converted, scales = [], []
+        for i in cutlass.range_constexpr(self.vectors):
+            words = [values[j, i] for j in range(WORDS)]
+            if const_expr(self.fp8):
+                amax = lanes_max(abs_max_of_words(words, self.dtype), FP8_GROUP // VECTOR)
+                words, scale = quantize_to_fp8(widen(words, self.dtype), amax)
+                scales.append(scale)
+            elif const_expr(self.dtype is not BFloat16):
+                words = [to_bf16_pair(word, self.dtype) for word in words]
+            converted.append(words)
+        column = self.first_column(piece)
+        left = rows.shape[1] - column
+        while live != 0:
+            lane = cute.arch.bfind(live)
+            live ^= Uint32(1) << lane
+            row = cute.arch.shuffle_sync(destination, lane)
+            to = rows[row, None].iterator + column
+            for i in cutlass.range_constexpr(self.vectors):
+                store_words(to + i * SPAN, converted[i], i * SPAN < left)
+            if const_expr(self.fp8):
+                scales_to = row_scales[row, None].iterator + (column >> 7)
+                for i in cutlass.range_constexpr(self.vectors):
+                    leads_group = (i * SPAN < left) & (column & (FP8_GROUP - 1) == 0)
+                    store_run(scales_to + i * (SPAN // FP8_GROUP), [scales[i]], leads_group)

@@ -1,1 +1,0 @@
-"""Kernels that use only instructions common to Hopper and Blackwell."""

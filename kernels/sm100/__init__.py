@@ -1,1 +1,0 @@
-"""Kernels for sm_100a and sm_103a alone."""

@@ -1,1 +1,0 @@
-"""Kernels on Hopper's wgmma."""

@@ -1,0 +1,1 @@
+"""What the families of operations share. Nothing here imports a family."""

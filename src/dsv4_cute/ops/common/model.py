@@ -1,0 +1,31 @@
+"""A model's shapes, which decide the kernels that each family warms."""
+
+from dataclasses import dataclass
+
+INDEXER_HEADS = (32, 64)
+
+
+@dataclass(frozen=True)
+class ExpertShapes:
+    formats: tuple[str, ...]
+    intermediate: int
+    count: int
+    top_k: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class IndexerShapes:
+    heads: int
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A part that the model lacks is None."""
+
+    hidden: int
+    experts: ExpertShapes | None = None
+    streams: int | None = None
+    indexer: IndexerShapes | None = None
+    vocabulary: int | None = None

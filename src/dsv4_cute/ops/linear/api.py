@@ -1,0 +1,172 @@
+"""The FP8 projection, as for the output head, and the quantizer of its weights."""
+
+import functools
+from typing import Any
+
+import torch
+
+from dsv4_cute import jit
+from dsv4_cute.checks import check_tensor
+from dsv4_cute.formats.fp8_weight import Fp8Weight, check_shape, row_chunks
+from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, count_groups
+from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
+from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.rows import TYPE_NAMES
+from dsv4_cute.ops.common.views import dense, flat, is_dense, overlap
+from dsv4_cute.ops.linear import reference
+
+_WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_RESULT_TYPES = (torch.bfloat16, torch.float32)
+_WIDE_FROM = 12288  # outputs
+_BLOCK_SHARED_BYTES = 99 * 1024  # the most that a block's stages take
+
+
+def quantize_fp8_weight(w: torch.Tensor, *, residual: bool = False) -> Fp8Weight:
+    """Weights (N, K) to E4M3 with a scale a row. `residual=True` also keeps the rounding error, as INT4."""
+    check_tensor("w", w, _WEIGHT_TYPES, ("N", "K"))
+    check_shape("w", w)
+    rows, columns = w.shape
+    values = w.new_empty((rows, columns), dtype=torch.uint8)
+    row_scales = w.new_empty((rows, 1), dtype=torch.float32)
+    codes = w.new_empty((rows, columns // 2), dtype=torch.uint8) if residual else None
+    steps = w.new_empty((rows, columns // FP8_GROUP), dtype=torch.float32) if residual else None
+    _quantize(w.detach(), values, row_scales, codes, steps)
+    return Fp8Weight(values, row_scales, residual=codes, residual_scales=steps)
+
+
+@opaque("quantize_fp8_weight", mutates=("values", "row_scales", "codes", "steps"))
+def _quantize(
+    w: torch.Tensor,
+    values: torch.Tensor,
+    row_scales: torch.Tensor,
+    codes: torch.Tensor | None,
+    steps: torch.Tensor | None,
+) -> None:
+    # The reference, and the copy of a strided view, need scratch memory: they go a chunk at a time.
+    at_once = w.device.type != "cpu" and is_dense(w) and len(w) > 0
+    for rows in [slice(None)] if at_once else row_chunks(w.shape):
+        results = [None if whole is None else whole[rows] for whole in (values, row_scales, codes, steps)]
+        if w.device.type == "cpu":
+            made = reference.quantize_fp8_weight(w[rows], codes is not None)
+            fields = made.values.view(torch.uint8), made.row_scales, made.residual, made.residual_scales
+            for result, field in zip(results, fields, strict=True):
+                if result is not None and field is not None:
+                    result.copy_(field.reshape(result.shape))
+        else:
+            jit.launch(_quantizer_spec(w.dtype, codes is not None), w.device, dense(w[rows]), *results)
+
+
+def fp8_gemv(
+    x: torch.Tensor | Fp8Tensor,
+    weight: Fp8Weight,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """x (T, K) times the transpose of `weight` (N, K), summed in fp32. Tuned for T up to 16.
+
+    x is bf16, or an `Fp8Tensor` with a scale for each 128. `out_dtype` is bf16 or fp32, and `out` must have it.
+    """
+    if not isinstance(weight, Fp8Weight):
+        raise TypeError(f"weight must be an Fp8Weight (see quantize_fp8_weight), but is a {type(weight).__name__}")
+    (outputs, columns), device = weight.shape, weight.device
+    if isinstance(x, Fp8Tensor):
+        rows, x_scales = x.values, x.scales
+        check_tensor("x", rows, (torch.float8_e4m3fn,), ("T", columns), device)
+        if x.group != FP8_GROUP and (columns > FP8_GROUP or count_groups(columns, x.group) > 1):
+            raise ValueError(f"x must have a scale for each {FP8_GROUP} columns, but has group={x.group}")
+    else:
+        rows, x_scales = x, None
+        check_tensor("x, unless it is an Fp8Tensor,", rows, (torch.bfloat16,), ("T", columns), device)
+    if out_dtype not in _RESULT_TYPES:
+        raise TypeError(f"out_dtype must be torch.bfloat16 or torch.float32, but is {out_dtype}")
+    if out is None:
+        out = torch.empty((rows.shape[0], outputs), dtype=out_dtype, device=device)
+    else:
+        check_tensor("out, to match out_dtype,", out, (out_dtype,))
+        check_tensor("out", out, (out_dtype,), (rows.shape[0], outputs), device)
+    fields = weight.values, weight.row_scales, weight.block_scales, weight.residual, weight.residual_scales
+    _multiply(*[_detached(tensor) for tensor in (rows, x_scales, *fields, out)])
+    return out
+
+
+@opaque("fp8_gemv", mutates=("out",))
+def _multiply(
+    x: torch.Tensor,
+    x_scales: torch.Tensor | None,
+    values: torch.Tensor,
+    row_scales: torch.Tensor | None,
+    block_scales: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    residual_scales: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    device = x.device
+    if device.type == "cpu":
+        weight = Fp8Weight(values, row_scales, block_scales, residual=residual, residual_scales=residual_scales)
+        out.copy_(reference.fp8_gemv(x if x_scales is None else Fp8Tensor(x, x_scales), weight))
+        return
+    if out.numel() == 0:
+        return
+    x = dense(x)
+    # Blocks store their results while others still read x.
+    in_place = is_dense(out, out.element_size()) and not overlap(x, out)
+    result = out if in_place else torch.empty(out.shape, dtype=out.dtype, device=device)
+    jit.launch(
+        _gemv_spec(jit.gpu_of(device).arch, x_scales is not None, residual is not None, len(values) >= _WIDE_FROM),
+        device,
+        _bytes(x),
+        None if x_scales is None else dense(x_scales, 4),
+        _bytes(dense(values)),
+        _flat_or_empty(block_scales, device),
+        None if residual is None else dense(residual),
+        None if residual_scales is None else dense(residual_scales, 4),
+        _flat_or_empty(row_scales, device),
+        _bytes(result),
+    )
+    if not in_place:
+        out.copy_(result)
+
+
+def fp8_gemv_kernels(arch: str, outputs: int, max_tokens: int) -> set[KernelSpec]:
+    """Every form of the product for N = `outputs`. They depend on neither K nor the token count."""
+    both = (False, True)
+    return {_gemv_spec(arch, fp8_rows, residual, outputs >= _WIDE_FROM) for fp8_rows in both for residual in both}
+
+
+def quantize_fp8_weight_kernels(arch: str) -> set[KernelSpec]:
+    return {_quantizer_spec(dtype, residual) for dtype in _WEIGHT_TYPES for residual in (False, True)}
+
+
+@functools.cache
+def _gemv_spec(arch: str, fp8_rows: bool, residual: bool, wide: bool) -> KernelSpec:
+    """Wide tiles reread x least; narrow ones fill the GPU when N is small."""
+    rows, k_warps = (128, 1) if wide else (32, 4)
+    stages = (3 if residual else 4) if wide else (2 if residual else 3)
+    spills_if_paired = arch != "sm_90a" and fp8_rows and residual
+    return kernel_spec(
+        "linear.gemv.Fp8Gemv",
+        fp8_rows=fp8_rows,
+        residual=residual,
+        rows=rows,
+        k_warps=k_warps,
+        tokens=16,
+        stages=stages,
+        blocks_per_sm=1 if spills_if_paired else Gpu(arch, 0).shared_bytes // _BLOCK_SHARED_BYTES,
+    )
+
+
+def _quantizer_spec(dtype: torch.dtype, residual: bool) -> KernelSpec:
+    return kernel_spec("linear.quantize_weight.QuantizeFp8Weight", dtype=TYPE_NAMES[dtype], residual=residual)
+
+
+def _detached(tensor: Any) -> Any:
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
+
+
+def _bytes(matrix: torch.Tensor) -> torch.Tensor:
+    return flat(matrix).view(torch.uint8).view(matrix.shape[0], -1)
+
+
+def _flat_or_empty(scales: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device=device) if scales is None else flat(dense(scales, 4))

@@ -1,0 +1,33 @@
+"""The FP8 projection and its weight quantizer in plain torch. The quantizer's kernel gives the same bytes."""
+
+import torch
+
+from dsv4_cute.formats.fp8_weight import Fp8Weight, dequantize_chunk, row_chunks
+from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor
+from dsv4_cute.ops.quantize.reference import E4M3_MAX, dequantize, divide
+
+INT4_MAX = 7
+
+
+def quantize_fp8_weight(w: torch.Tensor, residual: bool = False) -> Fp8Weight:
+    w = w.float()
+    scales = divide(w.abs().amax(dim=1, keepdim=True), E4M3_MAX)
+    scales = torch.where(scales == 0, 1, scales)
+    values = (w / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    if not residual:
+        return Fp8Weight(values, scales)
+    errors = (w - values.float() * scales).unflatten(1, (-1, FP8_GROUP))
+    steps = divide(errors.abs().amax(dim=2), INT4_MAX)
+    codes = (errors / steps[..., None]).nan_to_num(0).round().clamp(-INT4_MAX, INT4_MAX).flatten(1)
+    nibbles = codes.to(torch.int8).view(torch.uint8) & 15
+    return Fp8Weight(values, scales, residual=nibbles[:, 0::2] | nibbles[:, 1::2] << 4, residual_scales=steps)
+
+
+def fp8_gemv(x: torch.Tensor | Fp8Tensor, weight: Fp8Weight) -> torch.Tensor:
+    """The product in fp32."""
+    rows = dequantize(x, torch.float32) if isinstance(x, Fp8Tensor) else x.float()
+    result = rows.new_empty((len(rows), weight.shape[0]))
+    for chunk in row_chunks(weight.shape):
+        # Summed in float64, which neither autocast nor torch's matmul precision setting can lower.
+        result[:, chunk] = rows.double() @ dequantize_chunk(weight, chunk, torch.float64).T
+    return result

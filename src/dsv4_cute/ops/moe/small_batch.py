@@ -1,0 +1,73 @@
+"""Planning and launching the expert layer's two kernels for a few tokens, which need no sort."""
+
+import functools
+
+import torch
+
+from dsv4_cute import jit
+from dsv4_cute.formats.experts import Experts
+from dsv4_cute.formats.packed import LAYOUTS
+from dsv4_cute.formats.swiglu import limits_of
+from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.ops.common.rows import TYPE_NAMES
+from dsv4_cute.ops.common.views import dense, flat, has_aligned_rows
+from dsv4_cute.ops.moe.permute import ROW_TYPES, WEIGHT_TYPES, expert_ids
+
+MAX_TOKENS = 8  # the N side of one mma.sync
+MAX_CHOICES = 8  # two for each of a token's four lanes
+MAX_FP8_TOKENS = 2  # each warp quantizes its rows itself, so with more the sorted path is as fast
+
+
+def is_small_batch(experts: Experts, tokens: int, top_k: int) -> bool:
+    max_tokens = {"bf16": MAX_TOKENS, "fp8": MAX_FP8_TOKENS}.get(experts.compute, 0)
+    return tokens <= max_tokens and top_k <= MAX_CHOICES
+
+
+def launch_small_batch(
+    x: torch.Tensor,
+    experts: Experts,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    activations: torch.Tensor,
+    out: torch.Tensor,
+    expected_rows: int,
+) -> None:
+    """`topk_weights` is contiguous, and `activations` is bf16 scratch space of (slots, I)."""
+    gate_up, down, swiglu, device = experts.gate_up, experts.down, experts.swiglu, x.device
+    # The second kernel reads the routing before it waits, so every copy comes before the first.
+    x, ids = x if has_aligned_rows(x) else dense(x), expert_ids(topk_ids, expert_map)
+    result = out if has_aligned_rows(out) else out.new_empty(out.shape)
+    numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
+    weights = flat(topk_weights).view(torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
+    gpu = jit.gpu_of(device)
+    blocks, widest = 2 * gpu.sms, _max_tiles(gpu.wgmma, down._layout, x.dtype)
+    # Narrower strips, where they are so few that each still gets a block of its own.
+    tiles = 1 if expected_rows * gate_up._data.shape[1] * 4 <= blocks else widest
+    first, second = _spec("GateUp", gate_up._layout, x.dtype, tiles), _spec("Down", down._layout, x.dtype, widest)
+    jit.launch(first, device, x, gate_up._data, gate_up._factors, *ids, activations, *numbers, blocks)
+    jit.launch(second, device, activations, down._data, down._factors, *ids, *weights, result)
+    if result is not out:
+        out.copy_(result)
+
+
+def small_batch_kernels(arch: str, format: str, compute: str) -> set[KernelSpec]:
+    if compute == "fp4":
+        return set()
+    layout, specs = LAYOUTS[format, compute], set[KernelSpec]()
+    for dtype in ROW_TYPES:
+        widest = _max_tiles(jit.uses_wgmma(arch), layout, dtype)
+        specs |= {
+            _spec(name, layout, dtype, tiles) for name, tiles in (("GateUp", 1), ("GateUp", widest), ("Down", widest))
+        }
+    return specs
+
+
+def _max_tiles(hopper: bool, layout: str, dtype: torch.dtype) -> int:
+    """In a strip. Two are known to fit the registers only on Hopper, for MXFP4 weights and bf16 rows."""
+    return 2 if hopper and layout != "nvfp4" and dtype == torch.bfloat16 else 1
+
+
+@functools.cache
+def _spec(name: str, layout: str, dtype: torch.dtype, tiles: int) -> KernelSpec:
+    return kernel_spec(f"moe.small_batch.{name}", layout=layout, dtype=TYPE_NAMES[dtype], tiles=tiles)

@@ -1,0 +1,1 @@
+"""Quantizers, their inverses, and the layouts of their scales."""

@@ -1,1 +1,0 @@
-"""Private: one plain torch function for each operation. This is the CPU path."""
