@@ -1,10 +1,12 @@
 """Block scales as the GEMM stores them: a *level* of 4 or 8 bits for each block, and an fp32 factor for each row."""
 
+import functools
+
 import torch
 
 from dsv4_cute.kernels.grouped_gemm.layout import BINADES
 
-_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def nvfp4_levels(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,7 +32,7 @@ def mxfp4_levels(
     levels = torch.where(used, exponents.int() - largest + BINADES[layout], 0)
     if (levels < 0).any():
         halvings = (-levels).clamp(0, 5)  # five take every code to zero
-        blocks = _halved_bytes().to(codes.device)[halvings[..., None] * 256 + blocks]
+        blocks = codes.new_tensor(_halved_bytes())[halvings[..., None] * 256 + blocks]
     levels = levels.clamp(min=0).to(torch.uint8)
     return blocks.flatten(-2), levels * 8 if layout == "mxfp4" else levels, largest.view(torch.float8_e8m0fnu).float()
 
@@ -41,10 +43,13 @@ def mxfp4_scales(levels: torch.Tensor, largest: torch.Tensor, layout: str) -> to
     return (levels + (largest.view(torch.int32) >> 23) - BINADES[layout]).clamp(min=0).to(torch.uint8)
 
 
-def _halved_bytes() -> torch.Tensor:
-    """Flat (6, 256): a byte's two codes after halving their values 0 to 5 times, to nearest with ties to even."""
-    values = _MAGNITUDES * 0.5 ** torch.arange(6.0)[:, None]
-    odd_loses_ties = torch.arange(8) % 2 * 1e-3
-    magnitudes = ((values[..., None] - _MAGNITUDES).abs() + odd_loses_ties).argmin(-1)
-    halved = torch.cat([magnitudes, magnitudes + 8], 1)
-    return (halved[:, :, None] << 4 | halved[:, None, :]).flatten().to(torch.uint8)
+@functools.cache
+def _halved_bytes() -> list[int]:
+    """Flat (6, 256): a byte's two codes after halving their values 0 to 5 times."""
+    return [_halved(byte >> 4, times) << 4 | _halved(byte & 15, times) for times in range(6) for byte in range(256)]
+
+
+def _halved(code: int, times: int) -> int:
+    """To the nearest code, with ties to the even one. The sign stays."""
+    value = _MAGNITUDES[code & 7] / 2**times
+    return code & 8 | min(range(8), key=lambda other: (abs(_MAGNITUDES[other] - value), other % 2))

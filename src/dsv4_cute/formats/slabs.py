@@ -55,12 +55,17 @@ def _word_bits(fp8: bool) -> list[list[int]]:
     return [[bits(place, byte & 15, byte >> 4) for byte in range(256)] for place in range(4)]
 
 
+def _word_tables(fp8: bool) -> torch.Tensor:
+    """`_word_bits` as int32 (4, 256), on the CPU whatever torch's default device."""
+    return torch.tensor(_word_bits(fp8), device="cpu").int()
+
+
 def pack_k_tiles(codes: torch.Tensor, levels: torch.Tensor, fp8: bool) -> torch.Tensor:
     """Codes (2, R, K/2) and levels (2, R, blocks), both uint8, to (slabs, k-tiles, bytes)."""
     slabs, k_tiles = codes.shape[1] // SLAB_COLUMNS, codes.shape[2] * 2 // K_TILE
     order = _FP8_ORDER if fp8 else _BF16_ORDER
     sources = codes.view(2, slabs, 4, 8, k_tiles, *order.within_k_tile).permute(order.permutation).reshape(4, -1)
-    tables = torch.tensor(_word_bits(fp8)).int().to(codes.device)
+    tables = _word_tables(fp8).to(codes.device)
     words = tables[0].index_select(0, sources[0].int())
     for place in range(1, 4):
         words |= tables[place].index_select(0, sources[place].int())
@@ -81,7 +86,7 @@ def unpack_k_tiles(packed: torch.Tensor, fp8: bool) -> tuple[torch.Tensor, torch
     slabs, k_tiles, _ = packed.shape
     words = packed[..., :CODE_BYTES].reshape(-1).view(torch.int32)
     sources = []
-    for table in torch.tensor(_word_bits(fp8)).int():
+    for table in _word_tables(fp8):
         mask = functools.reduce(int.__or__, table.tolist())
         bits, source = table.to(packed.device).sort()
         sources.append(source.to(torch.uint8)[torch.searchsorted(bits, words & mask)])
