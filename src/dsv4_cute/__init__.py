@@ -15,6 +15,7 @@ from dsv4_cute.ops.indexer.paged import paged_indexer_topk, store_indexer_keys
 from dsv4_cute.ops.linear.api import fp8_gemv, quantize_fp8_weight
 from dsv4_cute.ops.mhc.api import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
 from dsv4_cute.ops.moe.api import moe_workspace_bytes, run_moe
+from dsv4_cute.ops.moe.layer import MoeLayer
 from dsv4_cute.ops.quantize import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
 from dsv4_cute.ops.quantize.api import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from dsv4_cute.ops.quantize.swizzle import swizzle_scales, unswizzle_scales
@@ -25,6 +26,7 @@ __all__: list[str] = [
     "Experts",
     "Fp8Tensor",
     "Fp8Weight",
+    "MoeLayer",
     "Mxfp4Tensor",
     "Nvfp4Tensor",
     "PackedWeights",

@@ -1,6 +1,8 @@
 """Private: argument checks. They read shapes, types and devices but no values, so `torch.compile` traces them."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +25,16 @@ def check_tensor(
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), but has {tuple(value.shape)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device}, but is on {value.device}")
+
+
+def as_integer(name: str, value: Any) -> int:
+    """A Python, NumPy or torch integer as an int. Booleans are refused, or a mask would pass for the ids 0 and 1."""
+    if not isinstance(value, bool) and getattr(value, "dtype", None) != torch.bool:
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, but is {value!r}")
 
 
 def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:

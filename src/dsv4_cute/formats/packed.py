@@ -1,11 +1,12 @@
 """Expert weights as the grouped GEMM reads them. Packing is one-off work at load time, in torch on any device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
-from dsv4_cute.checks import check_tensor
+from dsv4_cute.checks import as_integer, check_tensor
 from dsv4_cute.formats import levels as block_levels
 from dsv4_cute.formats.fp4_tiles import pack_tiles, unpack_tiles
 from dsv4_cute.formats.slabs import pack_k_tiles, unpack_k_tiles
@@ -51,6 +52,16 @@ class PackedWeights:
     def to(self, device: torch.device | str | int) -> "PackedWeights":
         device = torch.device(device)
         return PackedWeights(self._data.to(device), self._factors.to(device), self.shape, self._kind)
+
+    def update(
+        self, weights: Fp4Tensor, *, experts: Iterable[int] | None = None, bias: torch.Tensor | None = None
+    ) -> None:
+        """Pack new values into the same memory, so that captured graphs see them. A refused update changes nothing.
+
+        `weights` and `bias` are as for `pack_weights`, on any device, and no bias means a bias of zero. They hold every
+        expert, or those listed in `experts`, in that order.
+        """
+        write_update(self, checked_update(self, weights, experts, bias))
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """The weights as the GEMM multiplies them, without the bias."""
@@ -98,28 +109,76 @@ def pack_weights(weights: Fp4Tensor, *, bias: torch.Tensor | None = None, comput
         packed = pack_experts([(weights, bias)], 1, compute=compute, device=weights.device)
         packed.shape = shape
         return packed
-    pieces = ((_expert_of(weights, e), None if bias is None else bias[e]) for e in range(shape[0]))
-    return pack_experts(pieces, shape[0], compute=compute, device=weights.device)
+    return pack_experts(_pieces_of(weights, bias), shape[0], compute=compute, device=weights.device)
 
 
 @torch.no_grad()
 def pack_experts(
-    pieces: Iterable[tuple[Fp4Tensor, torch.Tensor | None]], count: int, *, compute: str, device: torch.device | str
+    pieces: Iterable[tuple[Fp4Tensor, torch.Tensor | None]],
+    count: int,
+    *,
+    compute: str,
+    device: torch.device | str,
+    ids: Sequence[int] | None = None,
 ) -> PackedWeights:
-    """Pack `count` experts, each an (N, K) tensor and a bias or None, holding one of them at a time."""
+    """Pack `count` experts, each an (N, K) tensor and a bias or None, holding one of them at a time.
+
+    `ids` are the caller's own numbers for them, which errors then use.
+    """
+    ids = range(count) if ids is None else ids
     packed = None
     for expert, (weights, bias) in zip(range(count), pieces, strict=True):
         kind = _kind_of(weights, compute)
         if packed is None:
             packed = empty_packed((count, *weights.shape), kind, device)
         if (kind, weights.shape) != (packed._kind, packed.shape[1:]):
-            raise ValueError(f"expert {expert} is {weights}, unlike expert 0 of {packed}")
+            raise ValueError(f"expert {ids[expert]} is {weights}, unlike expert {ids[0]} of {packed}")
         if packed.device.type == "meta":  # no values to pack
             return packed
-        _pack_expert(packed, expert, weights.to(device), None if bias is None else bias.to(device))
+        weights = weights.to(device)
+        _check_scales(weights, ids[expert])
+        _pack_expert(packed, expert, weights, bias)
     if packed is None:
         raise ValueError("there must be at least one expert")
     return packed
+
+
+class ExpertUpdate(NamedTuple):
+    expert: int
+    weights: Fp4Tensor
+    bias: torch.Tensor | None
+
+
+def checked_update(
+    packed: PackedWeights, weights: Fp4Tensor, experts: Iterable[int] | None, bias: torch.Tensor | None
+) -> list[ExpertUpdate]:
+    """The half of `update` that can refuse. It writes nothing, and returns views of the caller's tensors."""
+    wanted = Nvfp4Tensor if packed._format == "nvfp4" else Mxfp4Tensor
+    if not isinstance(weights, wanted):
+        raise TypeError(f"weights must be an {wanted.__name__} like those packed, but is a {type(weights).__name__}")
+    count, n, k = packed._sizes
+    ids = list(range(count)) if experts is None else _distinct_ids(experts, count)
+    is_matrix = len(ids) == 1 and weights.shape == (n, k)
+    if not is_matrix and weights.shape != (len(ids), n, k):
+        raise ValueError(f"weights must have shape {(len(ids), n, k)}, but has {tuple(weights.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, _FLOATS, weights.shape[:-1], weights.device)
+    if packed.device.type == "meta":  # no values to replace
+        return []
+    if weights.device.type == "meta":
+        raise ValueError("weights must have values, but is on the meta device")
+    pieces = [(weights, bias)] if is_matrix else _pieces_of(weights, bias)
+    updates = [ExpertUpdate(expert, *piece) for expert, piece in zip(ids, pieces, strict=True)]
+    for update in updates:
+        _check_scales(update.weights, update.expert)
+    return updates
+
+
+@torch.inference_mode()  # only here may weights that were packed in inference mode be written
+def write_update(packed: PackedWeights, updates: list[ExpertUpdate]) -> None:
+    """The half of `update` that writes. One expert at a time comes to the device, which bounds the scratch memory."""
+    for expert, weights, bias in updates:
+        _pack_expert(packed, expert, weights.to(packed.device), bias)
 
 
 def empty_packed(shape: tuple[int, ...], kind: int, device: torch.device | str) -> PackedWeights:
@@ -169,6 +228,27 @@ def _kind_of(weights: object, compute: str) -> int:
     return _KINDS.index((name, compute))
 
 
+def _distinct_ids(experts: Iterable[int], count: int) -> list[int]:
+    listed = experts.tolist() if isinstance(experts, torch.Tensor) else experts
+    if not isinstance(listed, Iterable):
+        raise TypeError(f"experts must be a list or range of ids, but is {experts!r}")
+    ids: list[int] = []
+    for value in listed:
+        expert = as_integer("each of experts", value)
+        if not 0 <= expert < count:
+            raise ValueError(f"experts must hold local ids from 0 to {count - 1}, but holds {expert}")
+        if expert in ids:
+            raise ValueError(f"experts must hold each id once, but holds {expert} twice")
+        ids.append(expert)
+    return ids
+
+
+def _pieces_of(weights: Fp4Tensor, bias: torch.Tensor | None) -> Iterator[tuple[Fp4Tensor, torch.Tensor | None]]:
+    """Weights (E, N, K) and their bias, expert by expert."""
+    for expert in range(weights.shape[0]):
+        yield _expert_of(weights, expert), None if bias is None else bias[expert]
+
+
 def _expert_of(weights: Fp4Tensor, expert: int) -> Fp4Tensor:
     if isinstance(weights, Mxfp4Tensor):
         return Mxfp4Tensor(weights.codes[expert], weights.scales[expert])
@@ -182,10 +262,11 @@ def _row_factors(packed: PackedWeights, expert: int) -> torch.Tensor:
 
 
 def _pack_expert(packed: PackedWeights, expert: int, weights: Fp4Tensor, bias: torch.Tensor | None) -> None:
-    _check_scales(weights, expert)
+    """Write every byte of one expert, padding included, from weights whose scales have been checked."""
+    packed._factors[expert].zero_()
     factors = _row_factors(packed, expert)
     if bias is not None:
-        factors[..., 1] = bias.unflatten(0, (2, -1))
+        factors[..., 1] = bias.to(packed.device).unflatten(0, (2, -1))
     if isinstance(weights, Nvfp4Tensor):
         factors[..., :1] = weights.global_scale.expand(weights.shape[0], 1).unflatten(0, (2, -1))
     columns, k_tile, _ = _geometry(packed._layout)
