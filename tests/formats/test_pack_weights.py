@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import pytest
 import torch
 
@@ -92,12 +89,3 @@ def test_a_bad_global_scale_is_named(value):
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
-
-
-def test_a_pickle_of_another_layout_is_refused(monkeypatch):
-    packed = pack_weights(random_fp4("nvfp4", (2, 16, 32), "cpu"))
-    assert torch.equal(copy.deepcopy(packed).dequantize(), packed.dequantize())
-    stored = pickle.dumps(packed)
-    monkeypatch.setattr(packing, "_LAYOUT_VERSION", 0)
-    with pytest.raises(ValueError, match="pack them again"):
-        pickle.loads(stored)

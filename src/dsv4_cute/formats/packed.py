@@ -1,7 +1,7 @@
 """Expert weights as the grouped GEMM reads them. Packing is one-off work at load time, in torch on any device."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -25,12 +25,15 @@ LAYOUTS = {
     ("nvfp4", "fp4"): "nvfp4_fp4",
 }
 _KINDS = list(LAYOUTS)
+# A pickle is marked with its layout's name and revision. Raise the revision with any change to the layout's bytes or to
+# their meaning, and have `__setstate__` convert the old one: what it does not know, it refuses.
+_REVISIONS = {"nvfp4": 1, "mxfp4": 1, "mxfp4_fp8": 1, "nvfp4_fp4": 1}
 _CHUNK_WEIGHTS = 2**26  # packed at a time, which bounds the scratch memory
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class PackedWeights:
-    """What `pack_weights` returns. The layout is private, and is no file format."""
+    """What `pack_weights` returns. The layout is private; a pickle carries a mark of it."""
 
     def __init__(self, data: torch.Tensor, factors: torch.Tensor, shape: tuple[int, ...], kind: int) -> None:
         self._data = data  # (E, slabs, k-tiles, bytes); with compute="fp4" a slab is a tile, twice as high
@@ -82,16 +85,23 @@ class PackedWeights:
     def __repr__(self) -> str:
         return f"PackedWeights({self._format}, shape={tuple(self.shape)}, compute={self.compute!r}, {self.device})"
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_version": _LAYOUT_VERSION}
+    def __getstate__(self) -> dict[str, Any]:
+        """Only names and tensors: a kind is a place in a list, which means nothing to another release."""
+        mark = {"layout": self._layout, "revision": _REVISIONS[self._layout]}
+        kind = {"format": self._format, "compute": self.compute}
+        return {**mark, **kind, "shape": tuple(self.shape), "data": self._data, "factors": self._factors}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        if state.pop("_version", None) != _LAYOUT_VERSION:
-            raise ValueError("these PackedWeights were pickled by a release with another layout: pack them again")
-        self.__dict__.update(state)
-
-
-_LAYOUT_VERSION = 1  # raise it with any change to the layout, so that an old pickle is refused and never misread
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_data" in state:  # the first release pickled its attributes
+            state = {name.removeprefix("_"): value for name, value in state.items()}
+            state["revision"] = state.get("version", 1)
+        kind, layout, revision = (state.get("format"), state.get("compute")), state.get("layout"), state.get("revision")
+        if kind not in LAYOUTS or (layout, revision) != (LAYOUTS[kind], _REVISIONS[LAYOUTS[kind]]):
+            raise ValueError(
+                f"these PackedWeights were pickled by another release, in revision {revision} of layout {layout!r} "
+                f"for compute={kind[1]!r}, which this one cannot read: pack them again"
+            )
+        PackedWeights.__init__(self, state["data"], state["factors"], state["shape"], _KINDS.index(kind))
 
 
 def pack_weights(weights: Fp4Tensor, *, bias: torch.Tensor | None = None, compute: str = "bf16") -> PackedWeights:
