@@ -103,6 +103,18 @@ def test_a_parse_that_another_thread_upsets_is_repeated(key_after, monkeypatch):
 
 def test_a_printed_spec_parses_back():
     assert parse_spec(str(SPEC)) == SPEC
-    for text in "", "a.B", "a.B(1)", "a.B(x=y)", "a.B(":
-        with pytest.raises(ValueError, match=r"folder\.file\.Class"):
+    assert parse_spec(' chip.main.Main(tile=[64, 8], name="bf16", flag=1,)\n') == SPEC
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["", "a.B", "a.B(1)", "a.B(", "a/b.C()", "a().B()", "a.B(\0)"], r"folder\.file\.Class"),
+        (["a.B(x=1, x=2)", "a.B(**{'x': 1})"], "each setting is written once"),
+        ([f"a.B(x={value})" for value in ("bf16", "None", "1.5", "b''", "{1}", "{[]: 1}", "('a',)")], "x must be True"),
+    ],
+)
+def test_what_is_no_spec_is_refused(texts, message):
+    for text in texts:
+        with pytest.raises(ValueError, match=message):
             parse_spec(text)

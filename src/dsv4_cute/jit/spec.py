@@ -10,7 +10,8 @@ from dsv4_cute.jit.released_names import current_names
 
 Setting = bool | int | str | tuple[int, ...]
 
-ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a", (12, 0): "sm_120a"}  # by compute capability
+# By compute capability.
+ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a", (12, 0): "sm_120a", (12, 1): "sm_121a"}
 
 _portable = os.environ.get("DSV4_CUTE_PORTABLE") == "1"
 
@@ -46,14 +47,32 @@ def kernel_spec(name: str, /, **settings: Setting) -> KernelSpec:
 
 
 def parse_spec(text: str) -> KernelSpec:
-    """The reverse of `str(spec)`."""
-    with contextlib.suppress(SyntaxError, ValueError):
+    """The reverse of `str(spec)`. Whether there is such a class, with such settings, only the compiler can say."""
+    call = None
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
         call = ast.parse(text.strip(), mode="eval").body
-        if isinstance(call, ast.Call) and not call.args:
-            settings = {str(setting.arg): ast.literal_eval(setting.value) for setting in call.keywords}
-            name, settings = current_names(ast.unparse(call.func), settings)
-            return kernel_spec(name, **settings)
-    raise ValueError(f"a kernel is written as folder.file.Class(setting=value, ...), but this is {text!r}")
+    if not isinstance(call, ast.Call) or call.args or not all(map(str.isidentifier, ast.unparse(call.func).split("."))):
+        raise ValueError(f"a kernel is written as folder.file.Class(setting=value, ...), but this is {text!r}")
+    settings: dict[str, Setting] = {}
+    for keyword in call.keywords:
+        if keyword.arg is None or keyword.arg in settings:
+            raise ValueError(f"each setting is written once, as setting=value, but this is {text!r}")
+        settings[keyword.arg] = _parse_setting(keyword)
+    name, settings = current_names(ast.unparse(call.func), settings)
+    return kernel_spec(name, **settings)
+
+
+def _parse_setting(keyword: ast.keyword) -> Setting:
+    with contextlib.suppress(ValueError, TypeError):
+        value = ast.literal_eval(keyword.value)
+        if isinstance(value, int | str):
+            return value
+        if isinstance(value, tuple | list) and all(type(each) is int for each in value):
+            return tuple(value)
+    raise ValueError(
+        f"{keyword.arg} must be True, False, an integer, a string in quotes or a tuple of integers, "
+        f"but is {ast.unparse(keyword.value)}"
+    )
 
 
 def check_arch(arch: str) -> None:
