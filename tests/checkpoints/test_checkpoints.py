@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 from dsv4_cute import SwiGLU, load_experts, run_moe
-from dsv4_cute.checkpoints.config import ModelShapes, read_model_shapes
+from dsv4_cute.checkpoints.config import Config, ModelShapes, read_model_shapes
 from testkit.compare import assert_rows_close
 from tests.support.checkpoints import HF_NAMES, INDEX, LAYER, Sample, make_sample, random_routing, shard_name
+from tests.support.constant_expert import HIDDEN, V4_LIMITED, constant_sample, run_on_ones
 
 WRITERS = ["deepseek", "modelopt", "modelopt-hf", "gpt-oss"]
 
@@ -62,7 +63,7 @@ def test_files_written_by_compressed_tensors(scheme, tmp_path):
     sample = Sample(model.state_dict(prefix=HF_NAMES[0].format(LAYER)), config, torch.cat([gate, up], dim=1), down)
     compressor.update_config(str(sample.save(tmp_path)))
     assert_holds(load_experts(tmp_path, LAYER, device="cpu"), sample.gate_up, sample.down)
-    assert read_model_shapes(tmp_path).format == scheme[:5].lower()
+    assert read_model_shapes(Config(tmp_path)).formats == (scheme[:5].lower(),)
 
 
 def test_gpt_oss_equals_the_transformers_module(tmp_path):
@@ -81,6 +82,15 @@ def test_gpt_oss_equals_the_transformers_module(tmp_path):
     x, ids, weights = random_routing(9, 4)
     experts = load_experts(sample.save(tmp_path), LAYER, device="cpu")
     assert_rows_close(run_moe(x, experts, ids, weights), module(x.float(), ids, weights).detach(), 1e-2)
+
+
+@pytest.mark.parametrize("scale_type", [torch.uint8, torch.float8_e8m0fnu], ids=str)
+@pytest.mark.parametrize("scales", ["scale", "weight_scale", "weight_scale_inv"])
+def test_mxfp4_scales_by_each_name(scales, scale_type, device, tmp_path):
+    sample = constant_sample(scales, model_type="deepseek_v4")
+    sample.tensors |= {name: raw.view(scale_type) for name, raw in sample.tensors.items() if name.endswith(scales)}
+    y = run_on_ones(load_experts(sample.save(tmp_path), LAYER, device=device))
+    assert_rows_close(y, torch.full((1, HIDDEN), V4_LIMITED), 4e-3)
 
 
 def test_gate_and_up_keep_their_own_global_scales(tmp_path):
@@ -236,13 +246,13 @@ def test_json_as_other_tools_save_it(rewrite, tmp_path):
     sample = make_sample("modelopt")
     sample.config["swiglu_limit"] = 6.5
     folder = sample.save(tmp_path, files=3)
-    shapes = read_model_shapes(folder)
+    shapes = read_model_shapes(Config(folder))
     for file in folder.glob("*.json"):
         file.write_bytes(REWRITES[rewrite](file.read_text()))
     experts = load_experts(folder, LAYER, device="cpu")
     assert_holds(experts, sample.gate_up, sample.down)
     assert experts.swiglu == SwiGLU(6.5)
-    assert read_model_shapes(folder) == shapes
+    assert read_model_shapes(Config(folder)) == shapes
 
 
 @pytest.mark.parametrize(("files", "entry"), [(3, "."), (1, "."), (1, "model.safetensors")])
@@ -266,17 +276,4 @@ def test_through_the_links_of_a_hugging_face_cache(files, entry, tmp_path):
 def test_model_shapes_need_only_the_config(writer, format, bias, tmp_path):
     config = make_sample(writer).config | {"vocab_size": 1000, "hc_mult": 4, "index_n_heads": 64}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert read_model_shapes(tmp_path) == ModelShapes(format, 256, 128, 4, 2, bias, 1000, 4, 64, None)
-
-
-def test_where_else_a_format_is_declared(tmp_path):
-    config = make_sample("deepseek").config
-    del config["expert_dtype"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"config\.json declares no 4-bit experts"):
-        read_model_shapes(tmp_path)
-    config["quantization_config"]["expert_dtype"] = "fp4"
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert read_model_shapes(tmp_path).format == "mxfp4"
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    assert read_model_shapes(tmp_path).format == "nvfp4"
+    assert read_model_shapes(Config(tmp_path)) == ModelShapes((format,), 256, 128, 4, 2, bias, 1000, 4, 64, None)

@@ -85,6 +85,46 @@ def test_bad_tensor(writer, name, change, cause, tmp_path):
     assert_refused(sample.save(tmp_path), tmp_path / "model.safetensors", name, cause)
 
 
+@pytest.mark.parametrize(
+    ("writer", "name", "value"),
+    [
+        ("modelopt", f"{STEM}w3.weight_scale_2", 2.0**120),
+        ("modelopt", f"{STEM}w2.weight_scale", math.nan),
+        ("gpt-oss", f"{STACKED}down_proj_scales", 0xFF),
+        ("gpt-oss", f"{STACKED}down_proj_bias", math.inf),
+    ],
+)
+def test_a_bad_value_names_the_experts_global_id(writer, name, value, tmp_path):
+    sample = make_sample(writer)
+    sample.tensors[name] = torch.full(sample.tensors[name].shape, value).to(sample.tensors[name].dtype)
+    assert_refused(sample.save(tmp_path), "expert 2", experts=[2])
+
+
+@pytest.mark.parametrize(("scale_type", "cause"), [(torch.float8_e4m3fn, "global scale"), (torch.uint8, "shape")])
+def test_nvfp4_without_global_scales_is_not_taken_for_mxfp4(scale_type, cause, tmp_path):
+    sample = make_sample("modelopt")
+    sample.tensors = {
+        name: tensor.view(scale_type) if name.endswith("weight_scale") else tensor
+        for name, tensor in sample.tensors.items()
+        if not name.endswith("weight_scale_2")
+    }
+    assert_refused(sample.save(tmp_path), "w1.weight_scale", cause)
+
+
+def test_block_fp8_is_not_taken_for_mxfp4(tmp_path):
+    sample = make_sample("deepseek")
+    stems = {name.rpartition(".")[0] for name in sample.tensors}
+    sample.tensors = {f"{stem}.weight": torch.ones(128, 256).to(torch.float8_e4m3fn) for stem in stems}
+    sample.tensors |= {f"{stem}.weight_scale_inv": torch.ones(1, 2) for stem in stems}
+    assert_refused(sample.save(tmp_path), "not 4-bit")
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md"])
+def test_a_file_of_another_kind_is_not_called_damaged(name, tmp_path):
+    (make_sample("deepseek").save(tmp_path) / "README.md").write_text("# A model")
+    assert_refused(tmp_path / name, f"{name} is not a safetensors file", "folder")
+
+
 def test_a_global_scale_that_divides_cannot_be_zero(tmp_path):
     sample = make_sample("modelopt")
     names = {"weight": "weight_packed", "weight_scale_2": "weight_global_scale"}
@@ -115,7 +155,15 @@ def test_a_tensor_in_two_files(tmp_path):
 
 @pytest.mark.parametrize("file", ["config.json", INDEX])
 @pytest.mark.parametrize(
-    ("text", "cause"), [("", "not valid JSON"), ('{"a": 1', "line 1"), ("[]", "JSON object"), (LFS_POINTER, "git lfs")]
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ('{"a": 1', "line 1"),
+        ("[]", "JSON object"),
+        pytest.param("[" * 10**5, "not valid JSON", id="deep"),
+        ('{"a": 1, "b": 2, "a": 3}', "a is given twice, as 1 and as 3"),
+        (LFS_POINTER, "git lfs"),
+    ],
 )
 def test_bad_json(file, text, cause, tmp_path):
     folder = make_sample("deepseek").save(tmp_path, files=2)
@@ -138,6 +186,10 @@ ONLINE_ROTATION = {"config_groups": {"R4": {"apply": [{"targets": ["re:.*down_pr
         ({"n_routed_experts": 3}, ["config.json", "experts.3", "3 experts"]),
         ({"n_routed_experts": 5}, ["has no tensor", "experts.4.w1.weight"]),
         ({"quantization_config": {"transform_config": ONLINE_ROTATION}}, ["config.json", "R4"]),
+        *(
+            ({"quantization_config": {"transform_config": transforms}}, ["config.json", "transform_config", "must be"])
+            for transforms in ("R4", {"config_groups": None}, {"config_groups": {"R4": {"apply": ["input"]}}})
+        ),
     ],
 )
 def test_bad_setting(settings, words, tmp_path):
@@ -168,6 +220,7 @@ def test_the_activation_is_never_guessed(tmp_path):
         ({"shard": 2}, TypeError, "(rank, ranks)"),
         ({"shard": (0, 5)}, ValueError, "only 4 blocks of 32"),
         ({"shard": (0, 2), "compute": "fp8"}, ValueError, "only 1 blocks of 128"),
+        ({"shard": (0, 2), "compute": "fp8_fast"}, ValueError, "only 1 blocks of 128"),
         ({"compute": "int8"}, ValueError, "compute"),
         ({"compute": "fp4"}, (ValueError, TypeError), "fp4"),
         ({"swiglu": 10.0}, TypeError, "must be a SwiGLU"),

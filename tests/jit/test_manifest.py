@@ -6,13 +6,24 @@ from dsv4_cute.warming.manifest import BUILT_IN, ExpertShapes, IndexerShapes, Ma
 
 PRO = Manifest(7168, ExpertShapes(("mxfp4", "nvfp4"), 3072, 384, 6), 4, IndexerShapes(64, 1024), 129280)
 TEXT = (BUILT_IN / "v4-pro.toml").read_text()
+PRO_CONFIG = {
+    "hidden_size": 7168,
+    "moe_intermediate_size": 3072,
+    "n_routed_experts": 384,
+    "num_experts_per_tok": 6,
+    "hc_mult": 4,
+    "index_n_heads": 64,
+    "index_topk": 1024,
+    "vocab_size": 129280,
+}
 
 
 def test_built_in_models():
-    assert built_in_models() == ["gpt-oss", "v4-flash", "v4-pro"]
+    assert built_in_models() == ["gpt-oss", "v4-flash", "v4-pro", "v4.1-flash"]
     assert read_manifest("v4-pro") == PRO
     assert read_manifest("v4-flash").experts == ExpertShapes(("mxfp4", "nvfp4"), 2048, 256, 6)
     assert read_manifest("gpt-oss") == Manifest(2880, ExpertShapes(("mxfp4",), 2880, 128, 4, True))
+    assert read_manifest("v4.1-flash") == Manifest(5120, ExpertShapes(("mxfp4", "nvfp4"), 2304, 384, 6))
 
 
 @pytest.mark.parametrize(
@@ -78,18 +89,72 @@ def test_an_unknown_name_lists_the_known_ones(name):
         read_manifest(name)
 
 
+def from_config(folder, **settings):
+    (folder / "config.json").write_text(json.dumps(PRO_CONFIG | settings))
+    return read_manifest(folder)
+
+
 def test_a_checkpoint_needs_only_its_config(tmp_path):
-    config = {
-        "expert_dtype": "fp4",
-        "hidden_size": 7168,
-        "moe_intermediate_size": 3072,
-        "n_routed_experts": 384,
-        "num_experts_per_tok": 6,
-        "hc_mult": 4,
-        "index_n_heads": 64,
-        "index_topk": 1024,
-        "vocab_size": 129280,
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
     expected = Manifest(7168, ExpertShapes(("mxfp4",), 3072, 384, 6), 4, IndexerShapes(64, 1024), 129280)
-    assert read_manifest(tmp_path) == read_manifest(tmp_path / "config.json") == expected
+    assert from_config(tmp_path, expert_dtype="fp4") == read_manifest(tmp_path / "config.json") == expected
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    assert read_manifest(tmp_path / "model.safetensors.index.json") == expected
+    assert read_manifest((tmp_path / "config.json").rename(tmp_path / "pro.json")) == expected
+
+
+def test_json_that_is_no_config(tmp_path):
+    (tmp_path / "mine.json").write_text(json.dumps({"version": 1, "hidden": 7168}))
+    with pytest.raises(ValueError, match=r"mine\.json has no hidden_size.*a manifest is written in TOML"):
+        read_manifest(tmp_path / "mine.json")
+
+
+MXFP4, NVFP4, BOTH = ("mxfp4",), ("nvfp4",), ("mxfp4", "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("settings", "quantization", "formats"),
+    [
+        ({}, {"quant_method": "mxfp4", "kv_cache_quant_algo": "NVFP4"}, MXFP4),
+        ({}, {"quant_method": "mxfp4", "kv_cache_scheme": {"format": "nvfp4"}, "ignore": ["nvfp4_head"]}, MXFP4),
+        ({}, {"quant_algo": "NVFP4", "config_groups": {"a": {"input_activations": {"format": "mxfp4"}}}}, NVFP4),
+        ({}, {"quant_algo": "NVFP4", "moe_quant_algo": "MXFP4"}, MXFP4),
+        ({}, {"config_groups": {"a": {"format": "nvfp4-pack-quantized"}, "b": {"format": "mxfp4-pack"}}}, BOTH),
+        ({}, {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}, BOTH),
+        ({}, {"quant_method": "fp8", "expert_dtype": "fp4"}, MXFP4),
+        ({"expert_dtype": "fp4"}, {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}, NVFP4),
+        ({"model_type": "deepseek_v4"}, {"quant_method": "fp8"}, MXFP4),
+        ({"model_type": "qwen3_moe", "dtype": "bfloat16"}, None, BOTH),  # for `register(quantize=)`
+    ],
+)
+def test_the_experts_format_as_writers_declare_it(settings, quantization, formats, tmp_path):
+    assert from_config(tmp_path, **settings, quantization_config=quantization).experts.formats == formats
+
+
+def test_modelopt_declares_it_in_a_file_of_its_own(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert from_config(tmp_path, expert_dtype="fp4").experts.formats == NVFP4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hc_mult": 8}, "mhc.streams must be at most 4, but is 8 .from hc_mult"),
+        ({"index_topk": 4096}, "indexer.top_k must be at most 2048, but is 4096 .from index_topk"),
+        ({"hidden_size": 250}, "hidden must be a multiple of 16, but is 250 .from hidden_size"),
+        ({"moe_intermediate_size": 3088}, "experts.intermediate must be a multiple of 32"),
+        ({"num_experts_per_tok": 385}, "experts.top_k must be at most 384"),
+        ({"quantization_config": {"quant_method": "fp8", "kv_cache_quant_algo": "NVFP4"}}, "no 4-bit experts"),
+        (
+            {"model_type": "deepseek_v4", "expert_dtype": "fp8", "quantization_config": {"quant_method": "fp8"}},
+            "no 4-bit experts.*pass a manifest",
+        ),
+    ],
+)
+def test_a_config_meets_the_limits_of_a_manifest(settings, message, tmp_path):
+    with pytest.raises(ValueError, match=f"config.json.*{message}"):
+        from_config(tmp_path, **settings)
+
+
+def test_an_indexer_that_is_not_served_is_left_out_with_a_warning(tmp_path, caplog):
+    assert from_config(tmp_path, index_n_heads=48).indexer is None
+    assert "leaving out the indexer" in caplog.text

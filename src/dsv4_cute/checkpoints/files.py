@@ -11,21 +11,38 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _LFS_POINTER = b"version https://git-lfs"
+_MAX_JSON_BYTES = 2**28  # the index of a model with 900 experts in each of 90 layers is about 2^26
 _LFS_ADVICE = "is a Git LFS pointer, not the file itself: run `git lfs pull`"
 _PICKLE_ADVICE = "pickles can run code and are never read, so convert the checkpoint to safetensors"
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    _require_file(file)
+    if file.stat().st_size > _MAX_JSON_BYTES:
+        raise ValueError(f"{file} is too large for a config or an index: {file.stat().st_size} bytes")
     data = file.read_bytes()
     if data.startswith(_LFS_POINTER):
         raise ValueError(f"{file} {_LFS_ADVICE}")
     try:
-        content = json.loads(data)  # given bytes, it handles a byte order mark and UTF-16
-    except ValueError as error:
+        content = json.loads(data, object_pairs_hook=_without_conflicts)  # it handles a byte order mark and UTF-16
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{file} must hold a JSON object, but holds a {type(content).__name__}")
     return content
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A line added by hand above the one that it was meant to replace would otherwise lose without a word."""
+    content = dict(pairs)
+    for key, value in pairs:
+        if value is not content[key] and value != content[key]:
+            raise ValueError(f"{key} is given twice, as {value!r:.100} and as {content[key]!r:.100}")
+    return content
+
+
+def is_index(file: Path) -> bool:
+    return file.name.endswith(".index.json")
 
 
 def is_listed(file: Path) -> bool:
@@ -48,7 +65,7 @@ class TensorFiles:
             self.listing = path / _INDEX_FILE
         else:
             self.listing = path
-        self.locations = self._read_index() if self.listing.name.endswith(".index.json") else self._read_headers()
+        self.locations = self._read_index() if is_index(self.listing) else self._read_headers()
 
     def read(self, name: str) -> torch.Tensor:
         """A view of the mapped file: only the bytes that the caller touches are read from disk."""
@@ -93,21 +110,37 @@ class TensorFiles:
 
     def _open(self, file: Path, purpose: str = "") -> Any:
         if file not in self._opened:
-            if not file.is_file():
-                state = f"links to {file.readlink()}, which is missing" if file.is_symlink() else "is missing"
-                raise FileNotFoundError(f"{purpose}{file} {state}")
-            with file.open("rb") as stream:
-                start = stream.read(len(_LFS_POINTER))
+            _require_file(file, purpose)
+            # Asked first, because opening maps the whole file, whatever it is.
+            if cause := _why_not_safetensors(file):
+                raise ValueError(f"{purpose}{file} {cause}")
             try:
                 self._opened[file] = safe_open(file, framework="pt")
             except SafetensorError as error:
-                raise ValueError(f"{purpose}{file} {_diagnose(file, start, error)}") from None
+                cause = f"is cut off or damaged ({file.stat().st_size} bytes; {error}): download it again"
+                raise ValueError(f"{purpose}{file} {cause}") from None
         return self._opened[file]
 
 
-def _diagnose(file: Path, start: bytes, error: SafetensorError) -> str:
+def _require_file(file: Path, purpose: str = "") -> None:
+    if file.is_dir():
+        raise FileNotFoundError(f"{purpose}{file} is a folder, not a file")
+    if not file.is_file():
+        state = f"links to {file.readlink()}, which is missing" if file.is_symlink() else "is missing"
+        raise FileNotFoundError(f"{purpose}{file} {state}")
+
+
+def _why_not_safetensors(file: Path) -> str | None:
+    with file.open("rb") as stream:
+        start = stream.read(len(_LFS_POINTER))
+    if start[7:9] == b"\0{":  # the header's length in 8 bytes, and then its JSON
+        return None
     if start == _LFS_POINTER:
         return _LFS_ADVICE
     if file.suffix in _PICKLE_SUFFIXES or start.startswith(b"PK\x03\x04"):  # torch.save writes a zip file
         return f"is not a safetensors file; {_PICKLE_ADVICE}"
-    return f"is cut off or damaged ({file.stat().st_size} bytes; {error}): download it again"
+    if start.startswith(b"GGUF"):
+        return "is in the GGUF format, and only safetensors is read"
+    if file.suffix != ".safetensors":
+        return "is not a safetensors file: pass the checkpoint's folder, its .index.json or a .safetensors file"
+    return None

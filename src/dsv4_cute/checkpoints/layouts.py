@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from dsv4_cute.checkpoints.config import EXPERT_COUNT_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS, Config
+from dsv4_cute.checkpoints.config import EXPERT_COUNT_KEYS, HIDDEN_KEYS, INTERMEDIATE_KEYS, MAX_EXPERT_COUNT, Config
 from dsv4_cute.checkpoints.files import TensorFiles
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.tensors import MXFP4_BLOCK, NVFP4_BLOCK, Mxfp4Tensor, Nvfp4Tensor
@@ -37,11 +37,14 @@ class _Suffixes:
     divides: bool = False
 
 
+# The first whose tensors are all there is the layer's, so NVFP4's three come before MXFP4's two.
 _WRITERS = (
     _Suffixes("weight", "weight_scale", "weight_scale_2"),  # ModelOpt
     _Suffixes("weight_packed", "weight_scale", "weight_global_scale", divides=True),  # compressed-tensors, NVFP4
     _Suffixes("weight_packed", "weight_scale"),  # compressed-tensors, MXFP4
     _Suffixes("weight", "scale"),  # DeepSeek-V4
+    _Suffixes("weight", "weight_scale"),  # MXFP4 in ModelOpt's and Quark's names
+    _Suffixes("weight", "weight_scale_inv"),  # MXFP4 in the names of block FP8, where the scale multiplies too
 )
 
 
@@ -52,6 +55,7 @@ class Layer:
     count: int
     hidden: int
     intermediate: int
+    is_stacked = False
 
     def __init__(self, files: TensorFiles, prefix: str) -> None:
         self._files = files
@@ -70,22 +74,24 @@ class Layer:
         tensor = self._files.read(self._prefix + name)
         if tensor.dtype not in dtypes:
             advice = ": these experts are not 4-bit" if dtypes is _CODE_TYPES else ""
+            if dtypes is _SCALE_TYPES["mxfp4"] and tensor.dtype == torch.float8_e4m3fn:
+                advice = ": that is NVFP4's, whose global scale (weight_scale_2 or weight_global_scale) is missing"
             needed = " or ".join(map(str, dtypes))
             raise ValueError(f"{self._cite(name)} must have dtype {needed}, but has {tensor.dtype}{advice}")
         if shape is not None:
             check_tensor(self._cite(name), tensor, dtypes, shape)
         return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
-    def _check_scales(self, name: str, scales: torch.Tensor) -> None:
+    def _check_scales(self, name: str, expert: int, scales: torch.Tensor) -> None:
         # Compared as bytes. E8M0's NaN is 0xFF; E4M3's are 0x7F and 0xFF, and 0x80 is a harmless minus zero.
         if self.format == "mxfp4" and (scales == 0xFF).any():
-            raise ValueError(f"{self._cite(name)} holds a NaN scale")
+            raise ValueError(f"{self._cite(name)} holds a NaN scale for expert {expert}")
         if self.format == "nvfp4" and ((scales == 0x7F) | (scales > 0x80)).any():
-            raise ValueError(f"{self._cite(name)} holds a NaN or negative scale")
+            raise ValueError(f"{self._cite(name)} holds a NaN or negative scale for expert {expert}")
 
-    def _checked_bias(self, name: str, bias: torch.Tensor) -> torch.Tensor:
+    def _checked_bias(self, name: str, expert: int, bias: torch.Tensor) -> torch.Tensor:
         if not bias.isfinite().all():
-            raise ValueError(f"{self._cite(name)} holds a NaN or an infinity")
+            raise ValueError(f"{self._cite(name)} holds a NaN or an infinity for expert {expert}")
         return bias.float()
 
     def _refuse_unknown(self, names: Sequence[str]) -> None:
@@ -114,6 +120,8 @@ class _SeparateExperts(Layer):
         self.format = "nvfp4" if self._suffixes.global_scale else "mxfp4"
 
         stored = max(map(int, ids)) + 1
+        if stored > MAX_EXPERT_COUNT:
+            raise ValueError(f"{files.listing} has {prefix}{stored - 1}, but ids must be below {MAX_EXPERT_COUNT}")
         self.count = config.size(*EXPERT_COUNT_KEYS) or stored
         if stored > self.count:
             raise ValueError(f"{files.listing} has {prefix}{stored - 1}, but {config.file} says {self.count} experts")
@@ -124,17 +132,18 @@ class _SeparateExperts(Layer):
 
     def gate_up(self, expert: int, columns: range) -> Piece:
         shape = (self.intermediate, self.hidden)
-        gate, up = (self._matrix(f"{expert}.{name}", shape, columns, range(self.hidden)) for name in self._halves)
+        gate, up = (self._matrix(expert, name, shape, columns, range(self.hidden)) for name in self._halves)
         codes, scales, global_scales = (torch.cat(halves) for halves in zip(gate, up, strict=True))
         bias = None
         if self._biased.intersection(self._halves):
-            bias = torch.cat([self._bias(f"{expert}.{name}", self.intermediate, columns) for name in self._halves])
+            bias = torch.cat([self._bias(expert, name, self.intermediate, columns) for name in self._halves])
         return self._quantized(codes, scales, global_scales), bias
 
     def down(self, expert: int, columns: range) -> Piece:
-        name, rows = f"{expert}.{self._down}", range(self.hidden)
-        matrix = self._matrix(name, (self.hidden, self.intermediate), rows, columns)
-        return self._quantized(*matrix), self._bias(name, self.hidden, rows) if self._down in self._biased else None
+        rows = range(self.hidden)
+        matrix = self._matrix(expert, self._down, (self.hidden, self.intermediate), rows, columns)
+        bias = self._bias(expert, self._down, self.hidden, rows) if self._down in self._biased else None
+        return self._quantized(*matrix), bias
 
     @property
     def _halves(self) -> tuple[str, str]:
@@ -149,30 +158,32 @@ class _SeparateExperts(Layer):
             f"compressed-tensors or gpt-oss): this layer's experts have only {', '.join(sorted(suffixes))}"
         )
 
-    def _matrix(self, name: str, shape: tuple[int, int], rows: range, columns: range) -> tuple[torch.Tensor, ...]:
+    def _matrix(
+        self, expert: int, matrix: str, shape: tuple[int, int], rows: range, columns: range
+    ) -> tuple[torch.Tensor, ...]:
         """Codes, scales, and a global scale for each row."""
-        block, scales_name = _BLOCKS[self.format], f"{name}.{self._suffixes.scales}"
-        codes = self._read(f"{name}.{self._suffixes.codes}", _CODE_TYPES, (shape[0], shape[1] // 2))
+        block, scales_name = _BLOCKS[self.format], f"{expert}.{matrix}.{self._suffixes.scales}"
+        codes = self._read(f"{expert}.{matrix}.{self._suffixes.codes}", _CODE_TYPES, (shape[0], shape[1] // 2))
         scales = self._read(scales_name, _SCALE_TYPES[self.format], (shape[0], shape[1] // block))
         scales = scales[_slice(rows), _slice(columns, block)]
-        self._check_scales(scales_name, scales)
-        return codes[_slice(rows), _slice(columns, 2)], scales, self._global_scale(name).expand(len(rows), 1)
+        self._check_scales(scales_name, expert, scales)
+        return codes[_slice(rows), _slice(columns, 2)], scales, self._global_scale(expert, matrix).expand(len(rows), 1)
 
-    def _global_scale(self, matrix: str) -> torch.Tensor:
+    def _global_scale(self, expert: int, matrix: str) -> torch.Tensor:
         if self._suffixes.global_scale is None:
             return torch.ones((), dtype=torch.float32, device="cpu")
-        name = f"{matrix}.{self._suffixes.global_scale}"
+        name = f"{expert}.{matrix}.{self._suffixes.global_scale}"
         stored = self._read(name, _FLOAT_TYPES, None).float()
         if stored.numel() != 1:
             raise ValueError(f"{self._cite(name)} must hold one number, but has shape {tuple(stored.shape)}")
         factor = stored.reciprocal() if self._suffixes.divides else stored
         if not (stored.isfinite() and factor.isfinite() and factor >= 0):
-            raise ValueError(f"{self._cite(name)} is {stored.item()}, which cannot be a global scale")
+            raise ValueError(f"{self._cite(name)} is {stored.item()}, which cannot be expert {expert}'s global scale")
         return factor.reshape(())
 
-    def _bias(self, matrix: str, size: int, rows: range) -> torch.Tensor:
-        name = f"{matrix}.bias"
-        return self._checked_bias(name, self._read(name, _FLOAT_TYPES, (size,))[_slice(rows)])
+    def _bias(self, expert: int, matrix: str, size: int, rows: range) -> torch.Tensor:
+        name = f"{expert}.{matrix}.bias"
+        return self._checked_bias(name, expert, self._read(name, _FLOAT_TYPES, (size,))[_slice(rows)])
 
     def _quantized(self, *fields: torch.Tensor) -> Nvfp4Tensor | Mxfp4Tensor:
         codes, scales, global_scales = fields
@@ -183,6 +194,7 @@ class _StackedExperts(Layer):
     """gpt-oss: one tensor holds all experts, and gate and up alternate row by row."""
 
     format = "mxfp4"
+    is_stacked = True
 
     def __init__(self, files: TensorFiles, prefix: str, names: list[str], config: Config) -> None:
         super().__init__(files, prefix)
@@ -192,6 +204,11 @@ class _StackedExperts(Layer):
         self.count = config.size(*EXPERT_COUNT_KEYS) or count
         self.hidden = config.size(*HIDDEN_KEYS) or hidden
         self.intermediate = config.size(*INTERMEDIATE_KEYS) or blocks * MXFP4_BLOCK
+        if (self.count, self.hidden, self.intermediate) != (count, hidden, blocks * MXFP4_BLOCK):
+            raise ValueError(
+                f"{self._cite('down_proj_blocks')} has {count} experts of {hidden} x {blocks * MXFP4_BLOCK}, "
+                f"but {config.file} says {self.count} of {self.hidden} x {self.intermediate}"
+            )
 
     def gate_up(self, expert: int, columns: range) -> Piece:
         gate_rows = 2 * torch.arange(columns.start, columns.stop, device="cpu")
@@ -208,8 +225,8 @@ class _StackedExperts(Layer):
         codes = self._read(f"{name}_blocks", _CODE_TYPES, (*grid, 16))[expert][rows, blocks]
         scales = self._read(f"{name}_scales", _SCALE_TYPES["mxfp4"], grid)[expert][rows, blocks]
         bias = self._read(f"{name}_bias", _FLOAT_TYPES, grid[:2])[expert][rows]
-        self._check_scales(f"{name}_scales", scales)
-        return Mxfp4Tensor(codes.flatten(1), scales), self._checked_bias(f"{name}_bias", bias)
+        self._check_scales(f"{name}_scales", expert, scales)
+        return Mxfp4Tensor(codes.flatten(1), scales), self._checked_bias(f"{name}_bias", expert, bias)
 
 
 def find_layer(files: TensorFiles, config: Config, layer: int, first_expert: int) -> Layer:

@@ -12,7 +12,8 @@ def even_share(count: int, rank: int, ranks: int) -> range:
 
 def shard_columns(intermediate: int, format: str, compute: str, rank: int, ranks: int) -> range:
     """A rank's slice of the intermediate size, in whole blocks, so that sharding changes no scale."""
-    block = FP8_GROUP if compute == "fp8" else NVFP4_BLOCK if format == "nvfp4" else MXFP4_BLOCK
+    weight_block = NVFP4_BLOCK if format == "nvfp4" else MXFP4_BLOCK
+    block = FP8_GROUP if compute in ("fp8", "fp8_fast") else weight_block
     blocks = -(-intermediate // block)
     if ranks > blocks:
         raise ValueError(

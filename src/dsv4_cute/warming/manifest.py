@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dsv4_cute.checkpoints.config import read_model_shapes
+from dsv4_cute.checkpoints.config import Config, read_model_shapes
 from dsv4_cute.formats.tensors import FP8_GROUP
 from dsv4_cute.jit.cache import log
 from dsv4_cute.ops.common.model import INDEXER_HEADS, ExpertShapes, IndexerShapes, Manifest
@@ -24,6 +24,15 @@ _KEYS = {
     "indexer": ("heads", "top_k"),
     "head": ("vocabulary",),
 }
+# What config.json calls a manifest's key, for the messages about a checkpoint.
+_CONFIG_KEYS = {
+    "hidden": "hidden_size",
+    "experts.intermediate": "moe_intermediate_size or intermediate_size",
+    "experts.top_k": "num_experts_per_tok",
+    "mhc.streams": "hc_mult",
+    "indexer.top_k": "index_topk",
+}
+_MAX_MANIFEST_BYTES = 2**20
 
 
 def built_in_models() -> list[str]:
@@ -39,22 +48,42 @@ def read_manifest(model: str | os.PathLike[str]) -> Manifest:
         raise FileNotFoundError(
             f"{os.fspath(model)!r} is not a manifest, a checkpoint folder, or one of {', '.join(built_in_models())}"
         )
-    if path.is_dir() or path.name == "config.json" or path.suffix == ".safetensors":
+    if path.is_dir() or path.suffix.lower() in (".json", ".safetensors"):
         return _from_checkpoint(path)
     return _from_toml(path)
 
 
 def _from_checkpoint(path: Path) -> Manifest:
-    shapes = read_model_shapes(path)
-    experts = ExpertShapes((shapes.format,), shapes.intermediate, shapes.experts, shapes.top_k, shapes.bias)
-    heads, top_k = shapes.index_heads, shapes.index_top_k
-    indexer = IndexerShapes(heads, top_k) if heads in INDEXER_HEADS and top_k else None
-    vocabulary = None if shapes.hidden % FP8_GROUP else shapes.vocabulary  # as `Fp8Weight` demands
-    return Manifest(shapes.hidden, experts, shapes.streams, indexer, vocabulary)
+    """The config is restated as a manifest, so that both meet the same limits."""
+    config = Config(path)
+    shapes = read_model_shapes(config)
+    settings: dict[str, Any] = {"hidden": shapes.hidden}
+    settings["experts"] = {
+        "formats": list(shapes.formats),
+        "intermediate": shapes.intermediate,
+        "count": shapes.experts,
+        "top_k": shapes.top_k,
+        "bias": shapes.bias,
+    }
+    if shapes.streams:
+        settings["mhc"] = {"streams": shapes.streams}
+    if shapes.index_heads in INDEXER_HEADS and shapes.index_top_k:
+        settings["indexer"] = {"heads": shapes.index_heads, "top_k": shapes.index_top_k}
+    elif shapes.index_heads:  # the model's experts can still be served
+        log.warning("%s: leaving out the indexer, which needs index_topk, and index_n_heads of 32 or 64", config.file)
+    if shapes.vocabulary and shapes.hidden % FP8_GROUP == 0:  # as `Fp8Weight` demands
+        settings["head"] = {"vocabulary": shapes.vocabulary}
+    return _checked(_Table(config.file, "", settings, _CONFIG_KEYS))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    data = path.read_bytes()
+    with path.open("rb") as stream:
+        data = stream.read(_MAX_MANIFEST_BYTES + 1)
+    if len(data) > _MAX_MANIFEST_BYTES or path.suffix.lower() in (".gguf", ".bin", ".pt", ".pth"):
+        raise ValueError(
+            f"{path} is not a manifest, which is TOML of at most 1 MiB. "
+            "For a checkpoint, pass its config.json or the folder that holds it"
+        )
     try:
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell saves text
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
@@ -74,10 +103,13 @@ def _from_toml(path: Path) -> Manifest:
     if type(settings.get("version")) is not int or settings["version"] != VERSION:
         found = f"is {settings['version']!r}" if "version" in settings else "is missing"
         raise ValueError(f"{path}: version {found}, and this dsv4_cute needs the line `version = {VERSION}`")
-    top = _Table(path, "", settings)
+    return _checked(_Table(path, "", settings, {}))
+
+
+def _checked(top: "_Table") -> Manifest:
     experts, mhc, indexer, head = map(top.section, ("experts", "mhc", "indexer", "head"))
     if not (experts or mhc or indexer or head):
-        raise ValueError(f"{path} describes nothing: add [experts], [mhc], [indexer] or [head]")
+        raise ValueError(f"{top.path} describes nothing: add [experts], [mhc], [indexer] or [head]")
     return Manifest(
         hidden=top.size("hidden", multiple_of=FP8_GROUP if head else 16),
         experts=_expert_shapes(top, experts) if experts else None,
@@ -92,8 +124,8 @@ def _from_toml(path: Path) -> Manifest:
 class _Table:
     """One table of a manifest. Every complaint names the file and the key."""
 
-    def __init__(self, path: Path, name: str, settings: dict[str, Any]) -> None:
-        self.path, self.prefix, self.settings = path, name and f"{name}.", settings
+    def __init__(self, path: Path, name: str, settings: dict[str, Any], names_in_file: dict[str, str]) -> None:
+        self.path, self.prefix, self.settings, self.names_in_file = path, name and f"{name}.", settings, names_in_file
         known = _KEYS[name]
         absent = [key for key in known if key not in settings]
         for key in (key for key in settings if key not in known):
@@ -104,14 +136,16 @@ class _Table:
 
     def wrong(self, key: str, needed: str) -> ValueError:
         found = repr(self.settings[key]) if key in self.settings else "missing"
-        return ValueError(f"{self.path}: {self.prefix}{key} must be {needed}, but is {found}")
+        origin = self.names_in_file.get(self.prefix + key)
+        source = f" (from {origin})" if origin else ""
+        return ValueError(f"{self.path}: {self.prefix}{key} must be {needed}, but is {found}{source}")
 
     def section(self, key: str) -> "_Table | None":
         if key not in self.settings:
             return None
         if not isinstance(self.settings[key], dict):
             raise self.wrong(key, f"a table, written [{key}]")
-        return _Table(self.path, key, self.settings[key])
+        return _Table(self.path, key, self.settings[key], self.names_in_file)
 
     def size(self, key: str, multiple_of: int = 1, at_most: int = 2**31 - 1) -> int:
         value = self.settings.get(key)
