@@ -1,7 +1,11 @@
 """The transformers backend, against transformers' own eager experts on dequantized weights."""
 
+import copy
 import json
+import pickle
 import re
+import shutil
+import warnings
 import weakref
 from types import SimpleNamespace
 
@@ -10,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dsv4_cute
+from dsv4_cute.formats.packed import LAYOUTS
 from dsv4_cute.integrations.transformers import register
 from testkit.compare import assert_rows_close, assert_same_bits, row_errors
 from tests.support.checkpoints import V4_QUANTIZATION, make_sample, random_fp4, random_routing
@@ -23,6 +28,7 @@ moe = pytest.importorskip("transformers.integrations.moe")
 LOGITS_BOUND = 2e-2  # for each token; both sides round to bf16 after every operation
 PROMPT = torch.arange(24).mul(37).remainder(256).view(2, 12)
 FP8_MATRIX = re.compile(r"(attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b)|shared_experts\.w\d)\.weight")
+UNWRITTEN_SCALES = torch.nn.Parameter(torch.zeros(4, 256, 4, dtype=torch.uint8).view(torch.float8_e8m0fnu))
 RELEASE_NAMES = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
 
 
@@ -98,12 +104,17 @@ def load(folder, device, implementation, dequantize, **options):
     return model.to(device)
 
 
+def keep_fp4(monkeypatch):
+    """Without a GPU, transformers would dequantize whatever it is told."""
+    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
+
+
 @pytest.mark.parametrize("loaded_as", ["fp4", "dequantized"])
 @torch.no_grad()
 def test_generates_as_with_dequantized_experts(loaded_as, release, device, monkeypatch):
-    if loaded_as == "fp4" and device.type != "cuda":  # without a GPU, transformers would dequantize all the same
-        quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
-        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
+    if loaded_as == "fp4" and device.type != "cuda":
+        keep_fp4(monkeypatch)
     model = load(release, device, "dsv4_cute", dequantize=loaded_as == "dequantized")
     experts = model.model.layers[0].mlp.experts
     assert experts.gate_up_proj.dtype == (torch.int8 if loaded_as == "fp4" else torch.bfloat16)
@@ -129,6 +140,33 @@ def test_generates_as_with_dequantized_experts(loaded_as, release, device, monke
     for layer in oracle.model.layers:  # the bound is tight enough to notice a missing SwiGLU limit
         layer.mlp.experts.limit = 1e4
     assert row_errors(oracle(prompt).logits, first.logits).max() > 2 * LOGITS_BOUND
+
+
+def with_other_scale_names(release, folder, format):
+    """The release with its experts in ModelOpt's names, and its config untouched, as such conversions leave it."""
+    tensors = {}
+    for name, tensor in load_file(release / "model.safetensors").items():
+        stem, _, suffix = name.rpartition(".")
+        if ".experts." not in name:
+            tensors[name] = tensor
+        elif suffix == "weight":
+            codes, scales, _ = random_fp4((len(tensor), 2 * tensor.shape[1]), format)
+            tensors |= {name: codes if format == "nvfp4" else tensor, f"{stem}.weight_scale": scales}
+            tensors |= {f"{stem}.weight_scale_2": torch.tensor(0.05)} if format == "nvfp4" else {}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    shutil.copy(release / "config.json", folder)
+    return folder
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("loaded_as", ["fp4", "dequantized"])
+def test_a_checkpoint_whose_scales_transformers_drops_is_refused(loaded_as, format, release, tmp_path, monkeypatch):
+    keep_fp4(monkeypatch)
+    folder = with_other_scale_names(release, tmp_path, format)
+    with pytest.raises(ValueError, match=r"experts\..*scale.*load_experts"):
+        # Without the last option, transformers itself refuses codes that it was to dequantize.
+        load(folder, "cpu", "dsv4_cute", dequantize=loaded_as == "dequantized", ignore_mismatched_sizes=True)
+    assert dsv4_cute.load_experts(folder, 0, device="cpu").num_experts == 4
 
 
 def rank_logits(rank, folder):
@@ -212,6 +250,9 @@ def test_honours_swiglu_alpha():
         ("_hf_hook", SimpleNamespace(offload=True), "offloads"),
         ("down_proj", torch.nn.Parameter(torch.ones(4, 256, 128).to(torch.float8_e4m3fn)), "down_proj is .*e4m3"),
         ("down_proj_scale_inv", torch.nn.Parameter(torch.full((4, 256, 4), 3.0)), "not powers of two"),
+        ("down_proj_scale_inv", torch.nn.Parameter(torch.zeros(4, 256, 4)), "load_experts"),
+        ("down_proj_scale_inv", UNWRITTEN_SCALES, "never loaded.*load_experts"),
+        ("down_proj_scale_inv", None, "no scales.*load_experts"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -235,13 +276,14 @@ def test_other_weights_are_rounded_only_on_request(format):
     assert_rows_close(module(*routing), sample.exact(*routing), 1e-2)
 
 
-def test_compute_reaches_the_kernels(tmp_path):
+@pytest.mark.parametrize("compute", [mode for _, mode in LAYOUTS if mode.startswith("fp8")])
+def test_compute_reaches_the_kernels(compute, tmp_path):
     sample, (x, ids, weights) = make_sample("deepseek"), random_routing(9, 4)
-    register(compute="fp8")
-    experts = dsv4_cute.load_experts(sample.save(tmp_path), 1, device="cpu", compute="fp8")
+    register(compute=compute)
+    experts = dsv4_cute.load_experts(sample.save(tmp_path), 1, device="cpu", compute=compute)
     assert_same_bits(fp4_module(sample)(x, ids, weights), dsv4_cute.run_moe(x, experts, ids, weights))
     with pytest.raises(ValueError, match="quantize must be None or 'mxfp4'"):
-        register(compute="fp8", quantize="nvfp4")
+        register(compute=compute, quantize="nvfp4")
     with pytest.raises(ValueError, match="compute must be"):
         register(compute="int8")
 
@@ -256,6 +298,84 @@ def test_freed_weights_are_not_saved_or_used():
     module.config._experts_implementation = "eager"
     with pytest.raises(RuntimeError, match="reload to switch backends"):
         module(*routing)
+
+
+CHANGES = {
+    "data": lambda module, down: setattr(module.down_proj, "data", 2 * down),
+    "data from itself": lambda module, _: setattr(module.down_proj, "data", 2 * module.down_proj.data),
+    "parameter": lambda module, down: setattr(module, "down_proj", torch.nn.Parameter(2 * down)),
+    "parameter from itself": lambda module, _: setattr(module, "down_proj", torch.nn.Parameter(2 * module.down_proj)),
+    "in place": lambda module, _: module.down_proj.mul_(2),
+    "data in place": lambda module, _: module.down_proj.data.mul_(2),
+    "one expert": lambda module, _: module.down_proj.data[1].zero_(),
+    "limit": lambda module, _: setattr(module, "limit", 5.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_change_after_packing_never_gives_the_old_result(change, device):
+    module, routing = plain_module(make_sample("deepseek"), device), random_routing(3, 4, device)
+    down = module.down_proj.clone()
+    module(*routing)
+    with pytest.raises(RuntimeError, match="a change cannot take effect"):
+        CHANGES[change](module, down)
+        module(*routing)
+
+
+def test_a_packed_module_survives_what_changes_no_weight():
+    module, routing = plain_module(make_sample("deepseek")), random_routing(3, 4)
+    first = module(*routing)
+    assert "FreedWeight" in repr(module.down_proj)
+    module.to("cpu").requires_grad_(False).half().eval()
+    for other in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        assert_same_bits(other(*routing), first)
+        with pytest.raises(RuntimeError, match="a change cannot take effect"):
+            other.down_proj.mul_(2)
+
+
+SMALL_MODEL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
+SMALL_MODEL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 1}
+
+
+def warnings_of_two_passes(model):
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        model.eval()(PROMPT), model(PROMPT)
+    return [str(warning.message) for warning in caught if "dsv4_cute" in str(warning.message)]
+
+
+@pytest.mark.parametrize("chosen_by", ["from_config", "from_pretrained", "set_experts_implementation"])
+def test_llama_4_is_told_that_the_kernels_are_not_in_use(chosen_by, tmp_path):
+    config = transformers.Llama4TextConfig(**SMALL_MODEL, intermediate_size_mlp=64)
+    model = transformers.Llama4ForCausalLM(config)
+    assert warnings_of_two_passes(model) == []
+    if chosen_by == "from_config":
+        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="dsv4_cute")
+    elif chosen_by == "from_pretrained":
+        model.save_pretrained(tmp_path)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="dsv4_cute")
+    else:
+        model.set_experts_implementation("dsv4_cute")
+    (warning,) = warnings_of_two_passes(model)
+    assert "not in use" in warning and "Llama4TextExperts" in warning
+
+
+def test_gpt_oss_is_told_only_while_it_is_quantized(monkeypatch):
+    from transformers.integrations import mxfp4
+
+    def gpt_oss():
+        config = transformers.GptOssConfig(**SMALL_MODEL)
+        return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="dsv4_cute")
+
+    register(quantize="mxfp4")
+    assert warnings_of_two_passes(gpt_oss()) == []
+    # The class that transformers' quantizer puts in. Its own forward pass needs kernels from the Hub.
+    model = gpt_oss()
+    model.model.layers[0].mlp.experts = mxfp4.Mxfp4GptOssExperts(model.config)
+    monkeypatch.setattr(mxfp4.Mxfp4GptOssExperts, "forward", lambda _, rows, *__: rows)
+    (warning,) = warnings_of_two_passes(model)
+    assert "not in use" in warning and "Mxfp4GptOssExperts" in warning
 
 
 def test_can_be_captured_once_packed(cuda):

@@ -13,14 +13,25 @@ from typing import Any, NoReturn
 import torch
 
 from dsv4_cute import Experts, Mxfp4Tensor, Nvfp4Tensor, SwiGLU, quantize_mxfp4, quantize_nvfp4, run_moe
-from dsv4_cute.formats.packed import pack_experts
+from dsv4_cute.formats.packed import LAYOUTS, pack_experts
+from dsv4_cute.integrations._transformers_guards import (
+    CHANGED_AFTER_PACKING,
+    DROPPED_SCALES,
+    NAME,
+    FreedWeight,
+    watch_models,
+)
 
 __all__ = ["register"]
 
-_NAME = "dsv4_cute"
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 _QUANTIZERS: dict[str, Any] = {"nvfp4": quantize_nvfp4, "mxfp4": quantize_mxfp4}
-_FORMATS_OF_COMPUTE = {"bf16": (None, "mxfp4", "nvfp4"), "fp8": (None, "mxfp4")}
+# Weights that are not quantized here are MXFP4, so the modes are those that it has.
+_FORMATS_OF_COMPUTE = {
+    compute: (None, *(format for format in sorted(_QUANTIZERS) if (format, compute) in LAYOUTS))
+    for format, compute in LAYOUTS
+    if format == "mxfp4"
+}
 
 # A module's flags that the kernels cannot honour, each with the value that they can.
 _FIXED_FLAGS = {
@@ -42,18 +53,20 @@ def register(*, compute: str = "bf16", quantize: str | None = None) -> None:
     "mxfp4", which rounds them.
     """
     if compute not in _FORMATS_OF_COMPUTE:
-        raise ValueError(f'compute must be "bf16" or "fp8", but is {compute!r}')
+        raise ValueError(f"compute must be {' or '.join(map(repr, _FORMATS_OF_COMPUTE))}, but is {compute!r}")
     if quantize not in _FORMATS_OF_COMPUTE[compute]:
         allowed = " or ".join(map(repr, _FORMATS_OF_COMPUTE[compute]))
         raise ValueError(f"with compute={compute!r}, quantize must be {allowed}, but is {quantize!r}")
     try:
+        from transformers import PreTrainedModel
         from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
     except ImportError as error:
         raise ImportError("this needs transformers 5.17 or later: pip install 'dsv4-cute[transformers]'") from error
     # Modules that hold FP4 codes dispatch through the FP8 registry, and dequantized ones through the plain one.
     for registry in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
-        registry.register(_NAME, functools.partial(_forward, compute=compute, quantize=quantize))
+        registry.register(NAME, functools.partial(_forward, compute=compute, quantize=quantize))
+    watch_models(PreTrainedModel)
 
 
 def _forward(
@@ -69,6 +82,7 @@ def _forward(
         _refuse(module, "it is in training mode, and there is no backward pass; call model.eval()")
     if not hasattr(module, "_dsv4_cute_experts"):
         _pack(module, compute, quantize)
+    _require_unchanged(module)
     rows = hidden_states.bfloat16() if hidden_states.dtype == torch.float32 else hidden_states
     # Under expert parallelism, transformers sends the id num_experts for another rank's expert, which adds zero.
     routed = run_moe(rows, module._dsv4_cute_experts, top_k_index, top_k_weights)
@@ -95,9 +109,25 @@ def _pack(module: Any, compute: str, quantize: str | None) -> None:
     _free_originals(module)
 
 
-def _activation(module: Any) -> SwiGLU:
+def _require_unchanged(module: Any) -> None:
+    """The packed copy cannot follow a new weight or activation. `FreedWeight` refuses changes in place."""
+    swiglu = module._dsv4_cute_experts.swiglu
+    if _limit_and_alpha(module) != (swiglu.limit, swiglu.alpha if swiglu.up_offset else None):
+        raise RuntimeError(CHANGED_AFTER_PACKING)
+    for name, stand_in in getattr(module, "_dsv4_cute_stand_ins", {}).items():
+        weight = getattr(module, name)
+        # A sharded model hands its experts a new view of the stand-in, a plain tensor, for each pass.
+        if weight is not stand_in and (weight.numel() or type(weight) is torch.nn.Parameter):
+            raise RuntimeError(CHANGED_AFTER_PACKING)
+
+
+def _limit_and_alpha(module: Any) -> tuple[Any, Any]:
     limit = getattr(module, "limit", getattr(module, "swiglu_limit", None))
-    alpha = getattr(module, "swiglu_alpha", getattr(module, "alpha", None))
+    return limit, getattr(module, "swiglu_alpha", getattr(module, "alpha", None))
+
+
+def _activation(module: Any) -> SwiGLU:
+    limit, alpha = _limit_and_alpha(module)
     swiglu = SwiGLU(limit) if alpha is None else SwiGLU(limit, alpha, 1.0)
 
     # Any model may bring its own `_apply_gate`, so the attributes are only a guess until the function agrees.
@@ -128,11 +158,15 @@ def _pieces(
     holds_codes = weights.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
     if not holds_codes and weights.element_size() == 1:
         _refuse(module, f"{name} is {weights.dtype}, not 4-bit")
+    if holds_codes and getattr(module, f"{name}_scale_inv", None) is None:
+        _refuse(module, f"{name} holds codes but no scales: {DROPPED_SCALES}")
     for expert in range(len(weights)):
         matrix: Nvfp4Tensor | Mxfp4Tensor
         values = rows_of("", expert)
         if holds_codes:
             matrix = Mxfp4Tensor(values, _e8m0_scales(module, name, rows_of("_scale_inv", expert)))
+            if _looks_unwritten(matrix):
+                _refuse(module, f"{name}_scale_inv was never loaded: {DROPPED_SCALES}")
         elif quantize is not None:
             matrix = _QUANTIZERS[quantize](values)
         else:
@@ -149,29 +183,37 @@ def _e8m0_scales(module: Any, name: str, scales: torch.Tensor) -> torch.Tensor:
         return scales
     exponents = scales.to(torch.float8_e8m0fnu)
     if not torch.equal(exponents.to(scales.dtype), scales):
-        _refuse(module, f"{name}_scale_inv holds scales that are not powers of two")
+        _refuse(module, f"{name}_scale_inv holds scales that are not powers of two, or was not read: {DROPPED_SCALES}")
     return exponents
+
+
+def _looks_unwritten(matrix: Mxfp4Tensor) -> bool:
+    """For a model that was loaded under another backend: fresh memory reads as scales of 2^-127, which no weight has."""
+    has_values = (matrix.codes & 0x77).unflatten(-1, (-1, 16)).amax(-1) != 0
+    return bool((has_values & (matrix.scales.view(torch.uint8) == 0)).any())
 
 
 def _free_originals(module: Any) -> None:
     # Emptied, not deleted: transformers sums the ranks' outputs only while the module has sharded parameters.
+    module._dsv4_cute_stand_ins = {}
     for name, parameter in list(module.named_parameters(recurse=False)):
         if name.startswith(_PROJECTIONS):
             shape = (len(parameter), *[0] * (parameter.dim() - 1))
             empty = torch.empty(shape, dtype=parameter.dtype, device=parameter.device)
-            setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
+            module._dsv4_cute_stand_ins[name] = FreedWeight(empty, requires_grad=False)
+            setattr(module, name, module._dsv4_cute_stand_ins[name])
     module.register_forward_pre_hook(_refuse_other_backends)
     module.register_state_dict_pre_hook(_refuse_saving)
 
 
 def _refuse_other_backends(module: Any, _arguments: Any) -> None:
-    if module.config._experts_implementation != _NAME:
-        raise RuntimeError(f"{_NAME} has packed these experts and freed their weights: reload to switch backends")
+    if module.config._experts_implementation != NAME:
+        raise RuntimeError(f"{NAME} has packed these experts and freed their weights: reload to switch backends")
 
 
 def _refuse_saving(*_arguments: Any) -> None:
-    raise RuntimeError(f"{_NAME} has packed these experts and freed their weights: save before the first forward pass")
+    raise RuntimeError(f"{NAME} has packed these experts and freed their weights: save before the first forward pass")
 
 
 def _refuse(module: Any, reason: str) -> NoReturn:
-    raise ValueError(f'experts_implementation="{_NAME}" cannot run {type(module).__name__}: {reason}')
+    raise ValueError(f'experts_implementation="{NAME}" cannot run {type(module).__name__}: {reason}')
