@@ -159,13 +159,13 @@ def with_other_scale_names(release, folder, format):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-@pytest.mark.parametrize("loaded_as", ["fp4", "dequantized"])
-def test_a_checkpoint_whose_scales_transformers_drops_is_refused(loaded_as, format, release, tmp_path, monkeypatch):
+def test_a_checkpoint_whose_scales_transformers_drops_is_refused(format, release, tmp_path, monkeypatch):
     keep_fp4(monkeypatch)
     folder = with_other_scale_names(release, tmp_path, format)
-    with pytest.raises(ValueError, match=r"experts\..*scale.*load_experts"):
-        # Without the last option, transformers itself refuses codes that it was to dequantize.
-        load(folder, "cpu", "dsv4_cute", dequantize=loaded_as == "dequantized", ignore_mismatched_sizes=True)
+    with pytest.raises(ValueError, match=r"without model.layers.0.mlp.experts.down_proj_scale_inv.*load_experts"):
+        load(folder, "cpu", "dsv4_cute", dequantize=False)
+    with pytest.raises(RuntimeError, match="mismatch"):  # transformers' own refusal
+        load(folder, "cpu", "dsv4_cute", dequantize=True)
     assert dsv4_cute.load_experts(folder, 0, device="cpu").num_experts == 4
 
 

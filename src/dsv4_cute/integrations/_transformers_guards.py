@@ -66,7 +66,7 @@ def watch_models(model_class: Any) -> None:
     @functools.wraps(load)
     def from_pretrained(cls: Any, *arguments: Any, output_loading_info: bool = False, **options: Any) -> Any:
         model, report = load(cls, *arguments, output_loading_info=True, **options)
-        _refuse_dropped_scales(model, [*report["missing_keys"], *report["unexpected_keys"]])
+        _refuse_dropped_scales(model, report["missing_keys"])
         return (model, report) if output_loading_info else model
 
     model_class.get_correct_experts_implementation = get_correct_experts_implementation
@@ -95,9 +95,9 @@ def _warn_of_unserved_experts(model: torch.nn.Module, _arguments: Any) -> None:
         )
 
 
-def _refuse_dropped_scales(model: torch.nn.Module, unmatched_keys: Iterable[str]) -> None:
+def _refuse_dropped_scales(model: torch.nn.Module, missing_keys: Iterable[str]) -> None:
     """A scale that the checkpoint did not fill is uninitialized memory, for which transformers only logs a line."""
     served = tuple(f"{name}." for name, module in model.named_modules() if _is_served(module))
-    for key in sorted(unmatched_keys):
-        if key.startswith(served) and re.search(r"(weight|proj)_(global_)?scale", key):
-            raise ValueError(f'experts_implementation="{NAME}" cannot run this checkpoint: {key}: {DROPPED_SCALES}')
+    for key in sorted(missing_keys):
+        if key.startswith(served) and key.endswith("_scale_inv"):
+            raise ValueError(f'experts_implementation="{NAME}" cannot run without {key}: {DROPPED_SCALES}')

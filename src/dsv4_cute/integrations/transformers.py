@@ -188,7 +188,7 @@ def _e8m0_scales(module: Any, name: str, scales: torch.Tensor) -> torch.Tensor:
 
 
 def _looks_unwritten(matrix: Mxfp4Tensor) -> bool:
-    """For a model that was loaded under another backend: fresh memory reads as scales of 2^-127, which no weight has."""
+    """For a model loaded under another backend: fresh memory reads as scales of 2^-127, which no weight has."""
     has_values = (matrix.codes & 0x77).unflatten(-1, (-1, 16)).amax(-1) != 0
     return bool((has_values & (matrix.scales.view(torch.uint8) == 0)).any())
 
