@@ -21,6 +21,7 @@ import dsv4_cute
 from benchmarks import harness
 from dsv4_cute.jit import cache, runtime
 from dsv4_cute.jit.inventory import survey
+from dsv4_cute.jit.key import parameters_of
 
 NEW_SERVER = """
 import json, sys, time, torch
@@ -51,8 +52,13 @@ def warm_start(model: str) -> None:
 
 def launch_microseconds(device: torch.device, calls: int = 20_000) -> float:
     spec = max((spec for spec, _ in runtime._by_arch), key=lambda spec: len(spec.settings))
-    with mock.patch.dict(runtime._by_device, {(spec, device): lambda *arguments: None}):
-        return min(timeit.repeat(lambda: runtime.launch(spec, device, 1, 2, 3), number=calls, repeat=3)) / calls * 1e6
+    arguments = dict.fromkeys(parameters_of(spec.name), 0)
+    with (
+        mock.patch.dict(runtime._by_device, clear=True),
+        mock.patch.object(runtime, "load", lambda *_: lambda *_: None),
+    ):
+        times = timeit.repeat(lambda: runtime.launch(spec, device, **arguments), number=calls, repeat=3)
+    return min(times) / calls * 1e6
 
 
 def cold_build(model: str, arch: str, jobs: int | None) -> None:

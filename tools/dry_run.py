@@ -41,7 +41,16 @@ class DryRun:
 
     def tests(self, arguments: Sequence[str]) -> None:
         """Run the GPU tests among those that pytest's `arguments` select."""
-        options = ["-m", "gpu", "-q", "--assert=plain", "--tb=short", "-p", "no:cacheprovider", "--no-header"]
+        options = [
+            "-m",
+            "gpu and not no_dry_run",
+            "-q",
+            "--assert=plain",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            "--no-header",
+        ]
         with self._faking():
             status = pytest.main([*options, *arguments], plugins=[_Plugin(self)])
         if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):

@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +20,19 @@ _TORCH_NAMES = {
 
 
 @functools.cache
-def _stand_ins(spec: KernelSpec) -> Sequence[Any]:
+def _stand_ins(spec: KernelSpec) -> dict[str, Any]:
     module, _, name = spec.name.rpartition(".")
-    return getattr(importlib.import_module(f"dsv4_cute.kernels.{module}"), name)(**dict(spec.settings)).arguments()
+    kernel = getattr(importlib.import_module(f"dsv4_cute.kernels.{module}"), name)(**dict(spec.settings))
+    *names, _stream = inspect.signature(kernel.__call__).parameters
+    return dict(zip(names, kernel.arguments(), strict=True))
 
 
-def launch_mismatches(spec: KernelSpec, arguments: Sequence[Any]) -> list[str]:
-    return mismatches(_stand_ins(spec), arguments)
+def launch_mismatches(spec: KernelSpec, arguments: Mapping[str, Any]) -> list[str]:
+    stand_ins = _stand_ins(spec)
+    if set(arguments) != set(stand_ins):
+        return [f"it takes {', '.join(stand_ins)}, but got {', '.join(arguments)}"]
+    matcher = _Matcher()
+    return [wrong for name, want in stand_ins.items() for wrong in matcher.argument(name, want, arguments[name])]
 
 
 def mismatches(stand_ins: Sequence[Any], arguments: Sequence[Any]) -> list[str]:

@@ -7,17 +7,17 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float16, Float32, Int32, Uint8, select_
+from cutlass import BFloat16, Float32, Int32, Uint8, select_
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.integers import split_index
 from dsv4_cute.kernels.common.ptx.async_copy import wait_for_copies
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
 from dsv4_cute.kernels.common.swiglu import Activation, swiglu
+from dsv4_cute.kernels.common.vectors import FLOAT_TYPES
 from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, prefetch_map
+from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
 from dsv4_cute.kernels.moe.small_batch_base import MAX_SLOTS, TOKENS, WARPS, Choices, SmallBatchGemm, Weights
-
-WEIGHT_TYPES = (Float32, BFloat16, Float16)
 
 
 def _place(count: Int32, each: Int32) -> tuple[Int32, Int32]:
@@ -231,7 +231,7 @@ class Down(SmallBatchGemm):
         own = cute.make_rmem_tensor(2, Float32)
         own.fill(0.0)
         for kind in cutlass.range_constexpr(len(WEIGHT_TYPES)):
-            typed = cute.make_ptr(WEIGHT_TYPES[kind], weights.iterator.toint(), cutlass.AddressSpace.gmem)
+            typed = cute.make_ptr(FLOAT_TYPES[WEIGHT_TYPES[kind]], weights.iterator.toint(), cutlass.AddressSpace.gmem)
             for i in cutlass.range_constexpr(2):
                 if (weight_type == kind) & exist[i]:
                     own[i] = Float32(cute.make_tensor(typed, tokens * top_k)[slots[i]])

@@ -15,7 +15,7 @@ SHARED_WORDS = {
     "histogram": BINS,
     "winners": MAX_K,
     "contenders": MAX_CONTENDERS,
-    "sort keys": 2 * MAX_CONTENDERS,
+    "sort_keys": 2 * MAX_CONTENDERS,
     "mailboxes": 3 * MAX_CLUSTER * 32,
     "warp_results": 4 * 32,
     "window": 8,

@@ -115,7 +115,14 @@ def test_rows_are_cut_into_tiles_and_swizzled(cuda, ends, rows, k, dtype):
     )
     words = torch.tensor(ends, dtype=dtype, device=cuda).view(torch.int32)
     sources = guards.copy(codes.to(cuda)), guards.copy(scales.to(cuda))
-    jit.launch(ARRANGE_ROWS, cuda, *sources, words, *results, dtype.itemsize // 4, len(ends))
+    jit.launch(
+        ARRANGE_ROWS,
+        cuda,
+        **dict(zip(("codes", "scales", "schedule", "tiled_codes", "tiled_scales"), (*sources, *results), strict=True)),
+        ends=words,
+        words_each_end=dtype.itemsize // 4,
+        experts=len(ends),
+    )
     guards.check()
 
     schedule, tiled_codes, tiled_scales = (result.cpu() for result in results)

@@ -33,7 +33,7 @@ def gpus(monkeypatch, nothing_loaded, stand_in_compiler):
 
     def load(entry):
         state.loads.append(entry)
-        return lambda: state.launches.append((entry.recipe["arch"], state.current))
+        return lambda plain, tiles: state.launches.append((entry.recipe["arch"], state.current))
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.cuda, "device", on_device)
@@ -46,9 +46,20 @@ def gpus(monkeypatch, nothing_loaded, stand_in_compiler):
 
 def test_a_launch_takes_the_tensors_gpu_and_leaves_the_current_one(gpus):
     for index in 1, 0, 1:
-        jit.launch(SPEC, torch.device("cuda", index))
+        jit.launch(SPEC, torch.device("cuda", index), plain=1, tiles=2)
         assert gpus.current == 0
     assert gpus.launches == [("sm_120a", 1), ("sm_90a", 0), ("sm_120a", 1)]
+
+
+def test_arguments_go_by_name(gpus, monkeypatch):
+    calls = []
+    monkeypatch.setattr(loader, "load", lambda entry: lambda *arguments: calls.append(arguments))
+    jit.launch(SPEC, torch.device("cuda", 0), tiles="second", plain="first")
+    assert calls == [("first", "second")]
+    with pytest.raises(TypeError, match="takes plain, tiles, but got plain, tiles, more"):
+        jit.launch(SPEC, torch.device("cuda", 0), plain=1, tiles=2, more=3)
+    with pytest.raises(KeyError, match="tiles"):
+        jit.launch(SPEC, torch.device("cuda", 0), plain=1, tile=2)
 
 
 def test_an_unsupported_device_is_named(gpus):
@@ -60,7 +71,7 @@ def test_an_unsupported_device_is_named(gpus):
 
 def test_threads_compile_and_load_once(gpus, stand_in_compiler):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(jit.launch, [SPEC] * 32, [torch.device("cuda", 0)] * 32))
+        list(pool.map(functools.partial(jit.launch, plain=1, tiles=2), [SPEC] * 32, [torch.device("cuda", 0)] * 32))
     assert (len(stand_in_compiler), len(gpus.loads), len(gpus.launches)) == (1, 1, 32)
 
 

@@ -18,6 +18,7 @@ from dsv4_cute.kernels.common.arguments import size, tensor
 class Fill:
     def __init__(self, tag): pass
     def arguments(self): return [tensor(cutlass.Float32, size())]
+    def __call__(self, out, stream): pass
 """
 TESTS = """
 import pytest, torch
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.gpu
 
 def fill(tag, dtype=torch.float32):
     out = torch.empty(4, dtype=dtype, device="cuda")
-    jit.launch(jit.kernel_spec("sample.Fill", tag=tag), out.device, out)
+    jit.launch(jit.kernel_spec("sample.Fill", tag=tag), out.device, out=out)
     return out
 
 def test_runs_to_its_end():
@@ -39,6 +40,11 @@ def test_runs_to_its_end():
     torch.compile(fill, fullgraph=True)("compiled")
 
 def test_ends_early():
+    raise KeyError
+
+@pytest.mark.no_dry_run
+def test_opts_out():
+    fill("left out")
     raise KeyError
 
 def test_wrong_dtype():

@@ -1,4 +1,8 @@
-"""The one door to inline PTX. Operands are `$0`, `$1`, ...: results first, then inputs."""
+"""The one door to inline PTX. Operands are `$0`, `$1`, ...: results first, then inputs.
+
+The public `cute.arch.inline_ptx` will not do: in DSL 4.8 it makes every statement volatile, so that no arithmetic could
+be merged or moved.
+"""
 
 from collections.abc import Sequence
 from typing import Any

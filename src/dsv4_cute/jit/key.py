@@ -22,6 +22,7 @@ PACKAGE = Path(__file__).parent.parent
 class _Source(NamedTuple):
     digest: str
     imports: frozenset[str]
+    classes: dict[str, tuple[tuple[str, ...], tuple[str, ...]]]  # their bases, and the parameters of their `__call__`
 
 
 def recipe_of(spec: KernelSpec, arch: str) -> dict[str, Any]:
@@ -52,6 +53,18 @@ def sources_changed(kernel: str) -> bool:
     return _closure_digest(kernel, _read_source) != sources_digest(kernel)
 
 
+@functools.cache
+def parameters_of(kernel: str) -> tuple[str, ...]:
+    """The names of a kernel's run-time arguments, in order. They are read from the source, which needs no compiler."""
+    classes = {
+        name: each for source in _closure(kernel, _read_source_once).values() for name, each in source.classes.items()
+    }
+    bases, parameters = classes[kernel.rpartition(".")[2]]
+    while not parameters:
+        bases, parameters = classes[bases[0]]
+    return parameters[1:-1]  # without `self` and `stream`
+
+
 def spec_from_json(name: str, settings: dict[str, Any]) -> KernelSpec:
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
@@ -64,17 +77,22 @@ def _digest(value: Any) -> str:
 
 
 def _closure_digest(kernel: str, read: Callable[[str], _Source | None]) -> str:
+    return _digest({module: source.digest for module, source in _closure(kernel, read).items()})
+
+
+def _closure(kernel: str, read: Callable[[str], _Source | None]) -> dict[str, _Source]:
+    """The kernel's module, and all that it imports from this package."""
     root = f"dsv4_cute.kernels.{kernel.rpartition('.')[0]}"
     if "." not in kernel or read(root) is None:
         raise ModuleNotFoundError(f"this version of dsv4_cute has no kernel {kernel}")
-    digests: dict[str, str] = {}
+    sources: dict[str, _Source] = {}
     pending = [root]
     while pending:
         module = pending.pop()
-        if module.startswith("dsv4_cute.") and module not in digests and (source := read(module)):
-            digests[module] = source.digest
+        if module.startswith("dsv4_cute.") and module not in sources and (source := read(module)):
+            sources[module] = source
             pending += [*source.imports, module.rpartition(".")[0]]
-    return _digest(digests)
+    return sources
 
 
 def _read_source(module: str) -> _Source | None:
@@ -92,7 +110,15 @@ _read_source_once = functools.cache(_read_source)
 @functools.cache
 def _analyse(text: str, file: str, package: str) -> _Source:
     nodes = list(_walk(_parse(text, file)))
-    return _Source(_digest(_code_lines(text, nodes)), frozenset(_imports(nodes, package)))
+    return _Source(_digest(_code_lines(text, nodes)), frozenset(_imports(nodes, package)), dict(_classes(nodes)))
+
+
+def _classes(nodes: list[ast.AST]) -> Iterator[tuple[str, tuple[tuple[str, ...], tuple[str, ...]]]]:
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            calls = [each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__call__"]
+            parameters = tuple(parameter.arg for call in calls for parameter in call.args.args)
+            yield node.name, (tuple(map(ast.unparse, node.bases)), parameters)
 
 
 def _parse(text: str, file: str) -> ast.AST:

@@ -2,33 +2,56 @@
 
 import contextlib
 import functools
+import operator
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from dsv4_cute.jit import cache, loader
 from dsv4_cute.jit.errors import UnsupportedGpu
+from dsv4_cute.jit.key import parameters_of
+from dsv4_cute.jit.overlap import Overlap, check_overlap
 from dsv4_cute.jit.spec import ARCHS, Gpu, KernelSpec, check_arch
 from dsv4_cute.jit.store import Entry
 from dsv4_cute.jit.toolchain import CUDA_FLAVOURS, default_cuda
 
-Launch = tuple[KernelSpec, tuple[Any, ...] | None]  # None: only loaded
+Launch = tuple[KernelSpec, dict[str, Any] | None]  # None: only loaded
 
-_recordings: list[tuple[Gpu, list[Launch]]] = []
+
+class Recording(list[Launch]):
+    """Launches that were listed instead of run."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.previous: Overlap | None = None  # of the last kernel on the stream
+
+    def add(self, spec: KernelSpec, overlap: Overlap | None, arguments: dict[str, Any]) -> None:
+        check_overlap(spec.name, overlap, self.previous)
+        self.append((spec, arguments))
+        self.previous = overlap
+
+
+class _Launcher(NamedTuple):
+    function: Any
+    in_order: Callable[[dict[str, Any]], Sequence[Any]]
+    arity: int
+
+
+_recordings: list[Recording] = []
 _by_arch: dict[tuple[KernelSpec, str], Any] = {}
-_by_device: dict[tuple[KernelSpec, torch.device], Any] = {}  # the same functions, one lookup from a launch
+_by_device: dict[tuple[KernelSpec, torch.device], _Launcher] = {}  # the same functions, one lookup from a launch
 _loading = threading.Lock()
 # `torch.cuda.current_device` first checks that CUDA has started, which a tensor on the GPU already proves.
 _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 @contextlib.contextmanager
-def recording(gpu: Gpu) -> Iterator[list[Launch]]:
+def recording(gpu: Gpu) -> Iterator[Recording]:
     """Let the meta device stand for `gpu`: its launches are listed instead of run."""
-    launches: list[Launch] = []
-    _recordings.append((gpu, launches))
+    launches = Recording(gpu)
+    _recordings.append(launches)
     try:
         yield launches
     finally:
@@ -37,7 +60,7 @@ def recording(gpu: Gpu) -> Iterator[list[Launch]]:
 
 def gpu_of(device: torch.device) -> Gpu:
     if _recordings and device.type == "meta":
-        return _recordings[-1][0]
+        return _recordings[-1].gpu
     return _real_gpu(device)
 
 
@@ -87,23 +110,30 @@ def record_loads(specs: Iterable[KernelSpec], device: torch.device | None) -> bo
     """If launches on `device` are being recorded, list `specs` too, without arguments, and return True."""
     if not (_recordings and device and device.type == "meta"):
         return False
-    _recordings[-1][1].extend((spec, None) for spec in specs)
+    _recordings[-1].extend((spec, None) for spec in specs)
     return True
 
 
-def launch(spec: KernelSpec, device: torch.device, *arguments: Any) -> None:
-    """Run a kernel on the current stream of `device`. `arguments` match the kernel's `arguments()`."""
-    function = _by_device.get((spec, device))
-    if function is None:
+def launch(spec: KernelSpec, device: torch.device, overlap: Overlap | None = None, /, **arguments: Any) -> None:
+    """Run a kernel on the current stream of `device`. `arguments` are those of its `__call__`, by name.
+
+    `overlap` is needed where this kernel, or the next, reads memory before its wait: see overlap.py.
+    """
+    launcher = _by_device.get((spec, device))
+    if launcher is None:
         if _recordings and device.type == "meta":
-            _recordings[-1][1].append((spec, arguments))
+            _recordings[-1].add(spec, overlap, arguments)
             return
-        function = _by_device[spec, device] = load(spec, gpu_of(device).arch)
+        function, names = load(spec, gpu_of(device).arch), parameters_of(spec.name)
+        launcher = _by_device[spec, device] = _Launcher(function, operator.itemgetter(*names), len(names))
+    function, in_order, arity = launcher
+    if len(arguments) != arity:
+        raise TypeError(f"{spec.name} takes {', '.join(parameters_of(spec.name))}, but got {', '.join(arguments)}")
     if device.index == _current_device():
-        function(*arguments)
+        function(*in_order(arguments))
     else:
         with torch.cuda.device(device):
-            function(*arguments)
+            function(*in_order(arguments))
 
 
 def load(spec: KernelSpec, arch: str, entry: Entry | None = None) -> Any:

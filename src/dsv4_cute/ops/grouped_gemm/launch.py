@@ -4,8 +4,9 @@ import torch
 
 from dsv4_cute import jit
 from dsv4_cute.formats.packed import LAYOUTS, PackedWeights
-from dsv4_cute.formats.swiglu import SwiGLU, limits_of
-from dsv4_cute.jit import Gpu, KernelSpec
+from dsv4_cute.formats.swiglu import SwiGLU
+from dsv4_cute.jit import Gpu, KernelSpec, Overlap
+from dsv4_cute.ops.common.activation import activation_arguments
 from dsv4_cute.ops.grouped_gemm import plans
 
 
@@ -27,7 +28,7 @@ def launch_gemm(
     `rows` is bf16, with `row_scales` None or (T or 1, 1); for FP8 it is bytes, with scales (T, K / 128).
     With `out_scales`, the SwiGLU epilogue rounds to bf16, quantizes that to FP8, and writes bytes to `out`.
     `expected_rows` only picks the plan. Without `zero_tail`, rows past the last end are left as they are.
-    `settled_ends` promises that `ends` was final before the previous kernel, another GEMM, passed its own wait.
+    With `settled_ends` the kernel reads `ends` before its wait.
     """
     data, factors, device = weights._data, weights._factors, rows.device
     gpu = jit.gpu_of(device)
@@ -35,34 +36,29 @@ def launch_gemm(
     spec, blocks = plans.choose_plan(
         gpu, gpu.wgmma, weights._layout, out_scales is not None, experts, slabs, k_tiles, expected_rows
     )
-    ends, words_each_end = offset_words(ends, weights)
+    end_words, words_each_end = offset_words(ends, weights)
     fp16 = out.dtype == torch.float16
-    activation = swiglu or _UNUSED
     # `factors` stands in for tensors that the kernel is told not to read, which spares compiling it twice.
     jit.launch(
         spec,
         device,
-        rows,
-        factors if row_scales is None else row_scales,
-        data,
-        factors,
-        ends,
-        out.view(torch.bfloat16) if fp16 else out,
-        factors if out_scales is None else out_scales,
-        blocks,
-        int(settled_ends),
-        words_each_end,
-        int(row_scales is not None),
-        int(zero_tail),
-        int(fp16),
-        int(swiglu is not None),
-        *limits_of(activation),
-        float(activation.alpha),
-        float(activation.up_offset),
+        Overlap((ends,) if settled_ends else (), (out, out_scales)),
+        x=rows,
+        row_scales=factors if row_scales is None else row_scales,
+        weights=data,
+        factors=factors,
+        ends=end_words,
+        out=out.view(torch.bfloat16) if fp16 else out,
+        out_scales=factors if out_scales is None else out_scales,
+        blocks=blocks,
+        settled_ends=int(settled_ends),
+        words_each_end=words_each_end,
+        has_row_factors=int(row_scales is not None),
+        zero_tail=int(zero_tail),
+        fp16=int(fp16),
+        has_swiglu=int(swiglu is not None),
+        **activation_arguments(swiglu),
     )
-
-
-_UNUSED = SwiGLU()
 
 
 def offset_words(ends: torch.Tensor | None, weights: PackedWeights) -> tuple[torch.Tensor, int]:

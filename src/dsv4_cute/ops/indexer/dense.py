@@ -213,7 +213,15 @@ def _select_across_chunks(
         candidates = workspace[:, : k + len(chunk.values)]
         _masked_scores(q, chunk, weights, candidates[:, k:], starts, ends, first)
         launch_topk(candidates, picks, sorted=True)
-        jit.launch(_CARRY, q.device, candidates, picks, winners, address(starts), first)
+        jit.launch(
+            _CARRY,
+            q.device,
+            candidates=candidates,
+            picks=picks,
+            winners=winners,
+            starts=address(starts),
+            first_key=first,
+        )
 
 
 def _masked_scores(
@@ -227,7 +235,7 @@ def _masked_scores(
 ) -> None:
     launch_scores(q, keys, weights, scores, starts, ends, first_key)
     if starts is not None or ends is not None:
-        jit.launch(_MASK, q.device, scores, address(starts), address(ends), first_key)
+        jit.launch(_MASK, q.device, scores=scores, starts=address(starts), ends=address(ends), first_key=first_key)
 
 
 def _ready_keys(values: torch.Tensor, scales: torch.Tensor) -> Keys:

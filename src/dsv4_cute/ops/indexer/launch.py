@@ -7,7 +7,7 @@ import torch
 
 from dsv4_cute import jit
 from dsv4_cute.checks import check_tensor
-from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.indexer.geometry import HEAD_DIM, MAX_GROUPS
 from dsv4_cute.ops.common.model import INDEXER_HEADS
 from dsv4_cute.ops.common.views import dense, is_dense
@@ -109,7 +109,24 @@ def launch_scores(
     sequence_rows = rows // sequences
     plan = plan_scores(gpu.wgmma, heads, None if keys.block_table is None else sequence_rows)
     groups = sequences * -(-sequence_rows // plan.group_rows)
-    operands = dense(q), address(q_scales), dense(weights.float()), *keys, scores, address(starts), address(ends)
+    q, weights = dense(q), dense(weights.float())
     for first in range(0, groups, MAX_GROUPS):
-        count = min(groups - first, MAX_GROUPS)
-        jit.launch(plan.spec, q.device, *operands, first_key, first, count, sequence_rows, gpu.sms)
+        jit.launch(
+            plan.spec,
+            q.device,
+            Overlap(writes=[scores]),
+            q=q,
+            q_scales=address(q_scales),
+            weights=weights,
+            keys=keys.values,
+            key_scales=keys.scales,
+            block_table=keys.block_table,
+            scores=scores,
+            starts=address(starts),
+            ends=address(ends),
+            first_key=first_key,
+            first_group=first,
+            group_count=min(groups - first, MAX_GROUPS),
+            sequence_rows=sequence_rows,
+            blocks=gpu.sms,
+        )

@@ -115,10 +115,10 @@ def _store_indexer_keys(cache: torch.Tensor, keys: torch.Tensor, slots: torch.Te
         jit.launch(
             _store_spec(slots.dtype),
             cache.device,
-            pages,
-            dense(keys),
-            dense(slots, slots.element_size()),
-            int(power_of_two),
+            pages=pages,
+            keys=dense(keys),
+            slots=dense(slots, slots.element_size()),
+            power_of_two=int(power_of_two),
         )
     if pages.data_ptr() != cache.data_ptr():
         cache.copy_(pages.view(cache.shape))

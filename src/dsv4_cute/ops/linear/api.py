@@ -53,7 +53,8 @@ def _quantize(
                 if result is not None and field is not None:
                     result.copy_(field.reshape(result.shape))
         else:
-            jit.launch(_quantizer_spec(w.dtype, codes is not None), w.device, dense(w[rows]), *results)
+            named = dict(zip(("values", "row_scales", "residual", "steps"), results, strict=True))
+            jit.launch(_quantizer_spec(w.dtype, codes is not None), w.device, w=dense(w[rows]), **named)
 
 
 def fp8_gemv(
@@ -115,14 +116,14 @@ def _multiply(
     jit.launch(
         _gemv_spec(jit.gpu_of(device).arch, x_scales is not None, residual is not None, len(values) >= _WIDE_FROM),
         device,
-        _bytes(x),
-        None if x_scales is None else dense(x_scales, 4),
-        _bytes(dense(values)),
-        _flat_or_empty(block_scales, device),
-        None if residual is None else dense(residual),
-        None if residual_scales is None else dense(residual_scales, 4),
-        _flat_or_empty(row_scales, device),
-        _bytes(result),
+        x=_bytes(x),
+        x_scales=None if x_scales is None else dense(x_scales, 4),
+        values=_bytes(dense(values)),
+        block_scales=_flat_or_empty(block_scales, device),
+        residual=None if residual is None else dense(residual),
+        residual_scales=None if residual_scales is None else dense(residual_scales, 4),
+        row_scales=_flat_or_empty(row_scales, device),
+        out=_bytes(result),
     )
     if not in_place:
         out.copy_(result)

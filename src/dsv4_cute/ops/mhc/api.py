@@ -8,7 +8,7 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.tensors import NVFP4_BLOCK, Nvfp4Tensor
-from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.mhc.geometry import K_TILE, PROJECTIONS, RECORD, STREAMS, TILE_TOKENS, VECTOR
 from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.rows import TYPE_NAMES, check_matrix_size, check_number
@@ -116,9 +116,19 @@ def _quantize(
         scales.copy_(result.scales.view(torch.uint8))
         row_scales.copy_(result.global_scale)
     elif X.numel():
-        inputs = dense(X), dense(A, align=A.element_size()), dense(weight)
         spec = _quantize_spec(X.shape[1], A.dtype, weight.dtype)
-        jit.launch(spec, X.device, *inputs, codes, scales, row_scales, eps, divisor)
+        jit.launch(
+            spec,
+            X.device,
+            x=dense(X),
+            gates=dense(A, align=A.element_size()),
+            weight=dense(weight),
+            codes=codes,
+            scales=scales,
+            row_scales=row_scales,
+            eps=eps,
+            divisor=divisor,
+        )
 
 
 @opaque("mhc_pre", mutates=("z", "post", "comb"))
@@ -143,16 +153,38 @@ def _pre(
         return
     if not tokens:
         return
-    # All copies come first: the second kernel counts on following the first directly.
     X, norm_weight = _in_vectors(X), _in_vectors(norm_weight)
     fn = _in_vectors(fn.unflatten(1, (STREAMS, hidden))).flatten(1) if hidden % VECTOR else dense(fn)
-    parameters = dense(scale, align=4), dense(base, align=4), norm_weight
+    scale, base = dense(scale, align=4), dense(base, align=4)
     padded_z = z.new_empty((tokens, X.shape[2])) if hidden % VECTOR else z
     parts, k_tiles_per_part = _split_projection(tokens, fn.shape[1], jit.gpu_of(device).sms)
     partials = fn.new_empty((tokens, parts, RECORD))
-    jit.launch(_PROJECT, device, X.flatten(1), fn, partials, k_tiles_per_part)
-    numbers = hidden, eps, hc_eps, iterations
-    jit.launch(_finish_spec(norm_weight.dtype), device, X, partials, *parameters, padded_z, post, comb, *numbers)
+    jit.launch(
+        _PROJECT,
+        device,
+        Overlap(writes=[partials]),
+        x=X.flatten(1),
+        fn=fn,
+        partials=partials,
+        k_tiles_per_part=k_tiles_per_part,
+    )
+    jit.launch(
+        _finish_spec(norm_weight.dtype),
+        device,
+        Overlap(reads_early=[X, scale, base]),
+        x=X,
+        partials=partials,
+        scale=scale,
+        base=base,
+        weight=norm_weight,
+        z=padded_z,
+        post=post,
+        comb=comb,
+        unpadded_hidden=hidden,
+        eps=eps,
+        hc_eps=hc_eps,
+        iterations=iterations,
+    )
     if padded_z is not z:
         z.copy_(padded_z[:, :hidden])
 
@@ -164,7 +196,7 @@ def _post(y: torch.Tensor, X: torch.Tensor, post: torch.Tensor, comb: torch.Tens
     elif X.numel():
         hidden, X = X.shape[2], _in_vectors(X)
         padded_out = torch.empty_like(X) if hidden % VECTOR else out
-        jit.launch(_POST, X.device, _in_vectors(y), X, dense(post), dense(comb), padded_out)
+        jit.launch(_POST, X.device, y=_in_vectors(y), x=X, post=dense(post), comb=dense(comb), out=padded_out)
         if padded_out is not out:
             out.copy_(padded_out[..., :hidden])
 

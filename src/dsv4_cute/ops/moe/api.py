@@ -3,7 +3,6 @@
 A few tokens take the two launches of small_batch.py instead.
 """
 
-import itertools
 from typing import NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from dsv4_cute.formats.tensors import FP8_GROUP, count_groups
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.views import dense
+from dsv4_cute.ops.common.workspace import ALIGN, Buffer, carve, workspace_bytes
 from dsv4_cute.ops.fp4_gemm.first_use import fp4_gemm_kernels, require_fp4
 from dsv4_cute.ops.fp4_gemm.launch import fp4_scratch_bytes, launch_fp4_gemm
 from dsv4_cute.ops.grouped_gemm.launch import gemm_kernels, launch_gemm
@@ -23,7 +23,7 @@ from dsv4_cute.ops.moe import reference
 from dsv4_cute.ops.moe.permute import (
     MAX_TOP_K,
     ROW_TYPES,
-    WEIGHT_TYPES,
+    WEIGHT_DTYPES,
     launch_combine,
     launch_permute,
     permute_kernels,
@@ -38,7 +38,6 @@ from dsv4_cute.ops.moe.small_batch import (
 from dsv4_cute.ops.quantize.api import quantize_nvfp4_kernels
 
 MAX_SLOTS = 2**24  # every block of the sort counts all the ids, which beyond this would take seconds
-_ALIGN = 256  # of each buffer in the workspace
 
 
 def run_moe(
@@ -66,7 +65,7 @@ def run_moe(
         raise ValueError(f"topk_ids must have 1 to {MAX_TOP_K} columns, but has {top_k}")
     if tokens * top_k > MAX_SLOTS:
         raise ValueError(f"topk_ids must have at most {MAX_SLOTS} elements, but has {tokens * top_k}")
-    check_tensor("topk_weights", topk_weights, WEIGHT_TYPES, (tokens, top_k), device)
+    check_tensor("topk_weights", topk_weights, WEIGHT_DTYPES, (tokens, top_k), device)
     if expert_map is not None:
         check_tensor("expert_map", expert_map, INDEX_TYPES, ("global experts",), device)
     if workspace is not None:
@@ -81,17 +80,12 @@ def run_moe(
         out = x.new_empty(x.shape)
     else:
         check_tensor("out", out, (x.dtype,), x.shape, device)
-    _moe(
-        x.detach(),
-        *experts.gate_up._parts(),
-        *experts.down._parts(),
-        swiglu_numbers(experts.swiglu),
-        topk_ids,
-        topk_weights.detach(),
-        expert_map,
-        out.detach(),
-        workspace,
-    )
+    routing = topk_ids, topk_weights.detach(), expert_map
+    if torch.compiler.is_compiling():
+        weights = *experts.gate_up._parts(), *experts.down._parts()
+        _traced(x.detach(), *weights, swiglu_numbers(experts.swiglu), *routing, out.detach(), workspace)
+    else:  # spares the host taking the experts apart and putting them together again
+        _run(x.detach(), experts, *routing, out.detach(), workspace)
     return out
 
 
@@ -121,7 +115,7 @@ def _check_experts(experts: object) -> None:
 
 
 @opaque("moe", mutates=("out", "workspace"))
-def _moe(
+def _traced(
     x: torch.Tensor,
     gate_up_tensors: list[torch.Tensor],
     gate_up_meta: list[int],
@@ -141,6 +135,18 @@ def _moe(
         PackedWeights._from_parts(down_tensors, down_meta),
         swiglu,
     )
+    _run(x, experts, topk_ids, topk_weights, expert_map, out, workspace)
+
+
+def _run(
+    x: torch.Tensor,
+    experts: Experts,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    out: torch.Tensor,
+    workspace: torch.Tensor | None,
+) -> None:
     if x.device.type == "cpu":
         out.copy_(reference.moe(x, experts, topk_ids, topk_weights, expert_map))
     elif x.shape[0]:
@@ -149,8 +155,9 @@ def _moe(
         topk_weights = dense(topk_weights, topk_weights.itemsize)  # any copy must come before the GEMMs
         rows = expected_rows(experts, topk_ids, expert_map)
         if is_small_batch(experts, *topk_ids.shape):
-            size = 2 * topk_ids.numel() * experts.intermediate_size
-            activations = _memory(size, workspace, x.device).view(torch.bfloat16).view(topk_ids.numel(), -1)
+            (activations,) = carve(
+                [(torch.bfloat16, (topk_ids.numel(), experts.intermediate_size))], workspace, x.device
+            )
             launch_small_batch(x, experts, topk_ids, topk_weights, expert_map, activations, out, rows)
             return
         buffers = carve_workspace(experts, topk_ids.numel(), workspace)
@@ -200,55 +207,27 @@ def expected_rows(experts: Experts, topk_ids: torch.Tensor, expert_map: torch.Te
 
 
 def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None = None) -> Buffers:
-    *starts, total = itertools.accumulate(_buffer_bytes(experts, slots), initial=0)
-    memory = _memory(total, workspace, experts.device)
-    places, ends, rows, row_scales, activations, activation_scales, _ = (
-        start + int(memory.storage_offset()) for start in starts
-    )
-    words, halves = memory.view(torch.int32), memory.view(torch.bfloat16)
-
-    def matrix(typed: torch.Tensor, start: int, columns: int) -> torch.Tensor:
-        return typed.as_strided((slots, columns), (columns, 1), start // typed.itemsize)
-
-    local, hidden, intermediate = experts.down._sizes
-    tables = words.as_strided((slots,), (1,), places // 4), words.as_strided((local,), (1,), ends // 4)
-    results = matrix(halves, rows, hidden)
+    places, ends, results, activations, *rest = carve(_buffers(experts, slots), workspace, experts.device)
     if experts.compute != "fp8":
-        scratch = memory[starts[-1] :] if experts.compute == "fp4" else None
-        return Buffers(*tables, results, None, matrix(halves, activations, intermediate), None, results, scratch)
-    floats = memory.view(torch.float32)
-    return Buffers(
-        *tables,
-        matrix(memory, rows, hidden),
-        matrix(floats, row_scales, count_groups(hidden, FP8_GROUP)),
-        matrix(memory, activations, intermediate),
-        matrix(floats, activation_scales, count_groups(intermediate, FP8_GROUP)),
-        results,
-    )
+        return Buffers(places, ends, results, None, activations, None, results, *rest)
+    rows = results.view(-1).view(torch.uint8)[: results.numel()].view(results.shape)
+    return Buffers(places, ends, rows, rest[0], activations, rest[1], results)
 
 
-def _memory(size: int, workspace: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    """Nothing is kept between calls: inside a graph capture the allocator gives memory that the graph then owns."""
-    if workspace is None or not workspace.is_contiguous():
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    return workspace.narrow(0, -workspace.data_ptr() % _ALIGN, size)
-
-
-def _buffer_bytes(experts: Experts, slots: int) -> list[int]:
-    """The sizes of the `Buffers`, but for `results`."""
+def _buffers(experts: Experts, slots: int) -> list[Buffer]:
     local, hidden, intermediate = experts.down._sizes
-    row_scales, activations, activation_scales = 0, 2 * intermediate, 0
-    if experts.compute == "fp8":
-        row_scales, activations = 4 * count_groups(hidden, FP8_GROUP), intermediate
-        activation_scales = 4 * count_groups(intermediate, FP8_GROUP)
-    sizes = 4 * slots, 4 * local, 2 * hidden * slots, row_scales * slots, activations * slots, activation_scales * slots
-    scratch = 0
+    fp8 = experts.compute == "fp8"
+    buffers: list[Buffer] = [(torch.int32, (slots,)), (torch.int32, (local,)), (torch.bfloat16, (slots, hidden))]
+    buffers.append((torch.uint8 if fp8 else torch.bfloat16, (slots, intermediate)))
+    if fp8:
+        buffers += [(torch.float32, (slots, count_groups(k, FP8_GROUP))) for k in (hidden, intermediate)]
     if experts.compute == "fp4":
         scratch = torch.sym_max(fp4_scratch_bytes(experts.gate_up, slots), fp4_scratch_bytes(experts.down, slots))
-    return [(size + _ALIGN - 1) // _ALIGN * _ALIGN for size in (*sizes, scratch)]
+        buffers.append((torch.uint8, (scratch,)))
+    return buffers
 
 
 def _workspace_bytes(experts: Experts, slots: int) -> int:
     # The small-batch path keeps its activations in bf16, also where `Buffers` has them in FP8.
     small_batch = experts.intermediate_size * MAX_FP8_TOKENS * MAX_CHOICES if experts.compute == "fp8" else 0
-    return sum(_buffer_bytes(experts, slots)) + small_batch + _ALIGN  # the caller's may start at any address
+    return workspace_bytes(_buffers(experts, slots)) + small_batch + ALIGN

@@ -2,18 +2,19 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from dsv4_cute import jit
-from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.grouped_gemm.tiling import MAX_EXPERTS
+from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, flat, has_aligned_rows
 
 ROW_TYPES = (torch.bfloat16, torch.float16)
-WEIGHT_TYPES = (torch.float32, *ROW_TYPES)
+WEIGHT_DTYPES = tuple(dtype for dtype, name in TYPE_NAMES.items() if name in WEIGHT_TYPES)
 MAX_TOP_K = 256  # a block of the sort has a thread for each slot of a token
 _COLUMNS_A_VECTOR = 256  # 16 bytes in each lane of a warp
 
@@ -56,18 +57,36 @@ def launch_permute(
         run, shares = _ceil_div(tokens, waves * sms), 1
     spec = _permute_spec(plan, x.dtype, row_scales is not None)
     x = x if has_aligned_rows(x) else dense(x)
-    jit.launch(spec, x.device, x, *expert_ids(topk_ids, expert_map), places, ends, rows, row_scales, run, shares)
+    jit.launch(
+        spec,
+        x.device,
+        x=x,
+        **expert_ids(topk_ids, expert_map),
+        places=places,
+        ends=ends,
+        rows=rows,
+        row_scales=row_scales,
+        run=run,
+        shares=shares,
+    )
 
 
 def launch_combine(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch.Tensor, out: torch.Tensor) -> None:
     """out[t] is the sum of topk_weights[t, j] x rows[places[t x top_k + j]] over the slots j that have a place.
 
-    `places` and the contiguous `topk_weights` are read early: they must be older than the previous launch, and that
-    one must wait for its own predecessor before it lets this one start, as the GEMMs do.
+    `topk_weights` is contiguous.
     """
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
     spec = _combine_spec(_plan_for(out.shape[0]), out.dtype, topk_weights.dtype)
-    jit.launch(spec, out.device, rows, places, topk_weights, result)
+    jit.launch(
+        spec,
+        out.device,
+        Overlap(reads_early=[places, topk_weights]),
+        rows=rows,
+        places=places,
+        weights=topk_weights,
+        out=result,
+    )
     if result is not out:
         out.copy_(result)
 
@@ -75,7 +94,7 @@ def launch_combine(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch
 def permute_kernels(fp8: bool, max_tokens: int) -> set[KernelSpec]:
     cases = list(itertools.product({_THIN, _plan_for(max_tokens)}, ROW_TYPES))
     return {_permute_spec(*case, fp8) for case in cases} | {
-        _combine_spec(*case, w) for case in cases for w in WEIGHT_TYPES
+        _combine_spec(*case, w) for case in cases for w in WEIGHT_DTYPES
     }
 
 
@@ -91,10 +110,11 @@ def _combine_spec(plan: _Plan, dtype: torch.dtype, weight_dtype: torch.dtype) ->
     return kernel_spec("moe.combine.Combine", **types, vectors=plan.combine_vectors, in_flight=plan.combine_in_flight)
 
 
-def expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> tuple[torch.Tensor | int, ...]:
+def expert_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> dict[str, Any]:
     """The fields of a kernel's `ExpertIds`."""
-    ids = _words(topk_ids)
-    return *ids, *((ids[0], 0) if expert_map is None else _words(expert_map)), topk_ids.shape[1]
+    ids, id_words = _words(topk_ids)
+    table, map_words = (ids, 0) if expert_map is None else _words(expert_map)
+    return {"ids": ids, "id_words": id_words, "expert_map": table, "map_words": map_words, "top_k": topk_ids.shape[1]}
 
 
 def _words(indices: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -7,11 +7,12 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import LAYOUTS
-from dsv4_cute.formats.swiglu import limits_of
-from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
+from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
+from dsv4_cute.ops.common.activation import activation_arguments
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, flat, has_aligned_rows
-from dsv4_cute.ops.moe.permute import ROW_TYPES, WEIGHT_TYPES, expert_ids
+from dsv4_cute.ops.moe.permute import ROW_TYPES, expert_ids
 
 MAX_TOKENS = 8  # the N side of one mma.sync
 MAX_CHOICES = 8  # two for each of a token's four lanes
@@ -35,18 +36,37 @@ def launch_small_batch(
 ) -> None:
     """`topk_weights` is contiguous, and `activations` is bf16 scratch space of (slots, I)."""
     gate_up, down, swiglu, device = experts.gate_up, experts.down, experts.swiglu, x.device
-    # The second kernel reads the routing before it waits, so every copy comes before the first.
     x, ids = x if has_aligned_rows(x) else dense(x), expert_ids(topk_ids, expert_map)
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
-    numbers = *limits_of(swiglu), float(swiglu.alpha), float(swiglu.up_offset)
-    weights = flat(topk_weights).view(torch.uint8), WEIGHT_TYPES.index(topk_weights.dtype)
     gpu = jit.gpu_of(device)
     blocks, widest = 2 * gpu.sms, _max_tiles(gpu.wgmma, down._layout, x.dtype)
     # Narrower strips, where they are so few that each still gets a block of its own.
     tiles = 1 if expected_rows * gate_up._data.shape[1] * 4 <= blocks else widest
     first, second = _spec("GateUp", gate_up._layout, x.dtype, tiles), _spec("Down", down._layout, x.dtype, widest)
-    jit.launch(first, device, x, gate_up._data, gate_up._factors, *ids, activations, *numbers, blocks)
-    jit.launch(second, device, activations, down._data, down._factors, *ids, *weights, result)
+    jit.launch(
+        first,
+        device,
+        Overlap(writes=[activations]),
+        x=x,
+        data=gate_up._data,
+        factors=gate_up._factors,
+        **ids,
+        out=activations,
+        **activation_arguments(swiglu),
+        blocks=blocks,
+    )
+    jit.launch(
+        second,
+        device,
+        Overlap(reads_early=[ids["ids"], ids["expert_map"], topk_weights]),
+        rows=activations,
+        data=down._data,
+        factors=down._factors,
+        **ids,
+        topk_weights=flat(topk_weights).view(torch.uint8),
+        weight_type=WEIGHT_TYPES.index(TYPE_NAMES[topk_weights.dtype]),
+        out=result,
+    )
     if result is not out:
         out.copy_(result)
 

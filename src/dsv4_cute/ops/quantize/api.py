@@ -115,8 +115,11 @@ def _nvfp4(
         maxima = None
         if source == "tensor":
             maxima = derived.new_empty(PARTIAL_MAXIMA)
-            jit.launch(_maxima_spec(x.dtype), x.device, x, maxima)
-        jit.launch(_nvfp4_spec(x.dtype, source), x.device, x, codes, scales, maxima, number, derived.view(1))
+            jit.launch(_maxima_spec(x.dtype), x.device, x=x, maxima=maxima)
+        spec = _nvfp4_spec(x.dtype, source)
+        jit.launch(
+            spec, x.device, x=x, codes=codes, scales=scales, source=maxima, number=number, written=derived.view(1)
+        )
 
 
 @opaque("quantize_nvfp4_given", mutates=("codes", "scales"))
@@ -124,8 +127,16 @@ def _nvfp4_given(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, glo
     if x.device.type == "cpu":
         _copy_fp4(reference.quantize_nvfp4(x, global_scale), codes, scales)
     elif x.numel():
-        arguments = dense(as_rows(x)), as_rows(codes), as_rows(scales), scales_by_row(global_scale, x.shape), 0.0, None
-        jit.launch(_nvfp4_spec(x.dtype, "given"), x.device, *arguments)
+        jit.launch(
+            _nvfp4_spec(x.dtype, "given"),
+            x.device,
+            x=dense(as_rows(x)),
+            codes=as_rows(codes),
+            scales=as_rows(scales),
+            source=scales_by_row(global_scale, x.shape),
+            number=0.0,
+            written=None,
+        )
 
 
 @opaque("quantize_mxfp4", mutates=("codes", "scales"))
@@ -133,7 +144,7 @@ def _mxfp4(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
     if x.device.type == "cpu":
         _copy_fp4(reference.quantize_mxfp4(x), codes, scales)
     elif x.numel():
-        jit.launch(_mxfp4_spec(x.dtype), x.device, dense(as_rows(x)), as_rows(codes), as_rows(scales))
+        jit.launch(_mxfp4_spec(x.dtype), x.device, x=dense(as_rows(x)), codes=as_rows(codes), scales=as_rows(scales))
 
 
 @opaque("quantize_fp8", mutates=("values", "scales"))
@@ -155,7 +166,8 @@ def quantize_nvfp4_into(
 ) -> None:
     """GPU only: x (T, K) to uint8 `codes` and `scales`, and fp32 `row_scales` (T,)."""
     if x.numel():
-        jit.launch(_nvfp4_spec(x.dtype, "row"), x.device, dense(x), codes, scales, row_scales, divisor)
+        spec = _nvfp4_spec(x.dtype, "row")
+        jit.launch(spec, x.device, x=dense(x), codes=codes, block_scales=scales, row_scales=row_scales, option=divisor)
 
 
 def quantize_fp8_into(
@@ -170,12 +182,14 @@ def quantize_fp8_into(
         return
     columns = x.shape[1]
     spec = _fp8_spec(x.dtype, columns, group)
-    arguments: tuple[object, ...] = (scales, int(power_of_two))
+    x, flag = dense(x), int(power_of_two)
     if spec.name == _ROWS:
-        arguments = (None, scales.view(-1), int(power_of_two))
+        jit.launch(spec, x.device, x=x, codes=values, block_scales=None, row_scales=scales.view(-1), option=flag)
     elif spec.name == _ANY_GROUP:
-        arguments = (*arguments, min(group or columns, columns))
-    jit.launch(spec, x.device, dense(x), values, *arguments)
+        group = min(group or columns, columns)
+        jit.launch(spec, x.device, x=x, values=values, scales=scales, power_of_two=flag, group=group)
+    else:
+        jit.launch(spec, x.device, x=x, values=values, scales=scales, power_of_two=flag)
 
 
 _ROWS = "quantize.rows.QuantizeRows"

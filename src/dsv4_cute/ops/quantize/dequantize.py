@@ -61,11 +61,11 @@ def _launch(
     jit.launch(
         _spec(source, out.dtype, global_scale is not None, run),
         out.device,
-        as_rows(out),
-        dense(as_rows(data)),
-        None if scales is None else dense(as_rows(scales), align=scales.element_size()),
-        None if global_scale is None else scales_by_row(global_scale, out.shape),
-        group,
+        out=as_rows(out),
+        data=dense(as_rows(data)),
+        scales=None if scales is None else dense(as_rows(scales), align=scales.element_size()),
+        row_scales=None if global_scale is None else scales_by_row(global_scale, out.shape),
+        group=group,
     )
 
 

@@ -24,9 +24,18 @@ def gather_expert_scales(
     scales, row_scales = swizzled.new_empty((rows, columns)), swizzled.new_empty(rows, dtype=torch.float32)
     if rows:
         tiles = dense(swizzled, 1).view(len(swizzled) // TILE_ROWS, TILE_ROWS * swizzled.shape[1])
-        factors = [dense(scale, 4) for scale in global_scales] + [row_scales[:0]] * (2 - len(global_scales))
+        first, second = [dense(scale, 4) for scale in global_scales] + [row_scales[:0]] * (2 - len(global_scales))
         spec = _spec(ends.dtype == torch.int64)
-        jit.launch(spec, swizzled.device, tiles, dense(ends, ends.itemsize), *factors, scales, row_scales)
+        jit.launch(
+            spec,
+            swizzled.device,
+            tiles=tiles,
+            ends=dense(ends, ends.itemsize),
+            first=first,
+            second=second,
+            scales=scales,
+            row_scales=row_scales,
+        )
     return scales, row_scales[:, None]
 
 

@@ -61,7 +61,7 @@ def _launch(plain: torch.Tensor, flat: torch.Tensor, inverse: bool) -> None:
     if plain.numel():
         size = plain.element_size()
         tiles = dense(flat).view(-1, TILE_ROWS * TILE_COLUMNS)
-        jit.launch(_spec(size, inverse), plain.device, dense(plain, align=size), tiles)
+        jit.launch(_spec(size, inverse), plain.device, plain=dense(plain, align=size), tiles=tiles)
 
 
 def _spec(scale_bytes: int, inverse: bool) -> KernelSpec:

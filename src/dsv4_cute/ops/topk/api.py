@@ -7,7 +7,7 @@ import torch
 
 from dsv4_cute import jit
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
-from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
+from dsv4_cute.jit import Gpu, KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.topk.geometry import CHUNK, FIXED_SHARED_BYTES, KEPT_CHUNK_BYTES, MAX_CLUSTER, MAX_COLUMNS, MAX_K
 from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.views import dense, is_dense
@@ -90,20 +90,34 @@ def launch_topk(
 
     The columns of `scores` have stride 1, and those outside a row's range are never read. `starts` and `ends` are
     contiguous. With an int32 `block_table` (B, pages), each of whose rows serves R / B rows, indices are turned into
-    positions in the paged cache; that goes with neither `starts` nor `sorted`. `settled_bounds` promises that the
-    kernel before this one leaves `starts` and `ends` alone, and waits for its own predecessor before it triggers.
+    positions in the paged cache; that goes with neither `starts` nor `sorted`. With `settled_bounds` the kernel reads
+    `starts` and `ends` before its wait.
     """
     (rows, columns), k, device = scores.shape, out.shape[1], scores.device
     if rows == 0 or k == 0:
         return
-    table = (0, 0, 1)
-    if block_table is not None:
-        table = (block_table.data_ptr(), 4 * block_table.stride(0), rows // len(block_table))
-    bounds = (*_address_and_width(starts), *_address_and_width(ends), int(settled_bounds))
-    jit.launch(_SELECT, device, scores, out, *bounds, *table, *_plan(jit.gpu_of(device), rows, columns))
+    (starts_at, starts_width), (ends_at, ends_width) = _address_and_width(starts), _address_and_width(ends)
+    jit.launch(
+        _SELECT,
+        device,
+        Overlap(reads_early=[starts, ends]) if settled_bounds else None,
+        scores=scores,
+        out=out,
+        starts=starts_at,
+        starts_width=starts_width,
+        ends=ends_at,
+        ends_width=ends_width,
+        settled_bounds=int(settled_bounds),
+        block_table=0 if block_table is None else block_table.data_ptr(),
+        table_stride=0 if block_table is None else 4 * block_table.stride(0),
+        rows_per_table_row=1 if block_table is None else rows // len(block_table),
+        **_plan(jit.gpu_of(device), rows, columns)._asdict(),
+    )
     if sorted:
         threads = max(32, _power_of_two_above(k) // 8)
-        jit.launch(_SORT, device, scores, out, *_address_and_width(starts), threads)
+        jit.launch(
+            _SORT, device, scores=scores, picks=out, starts=starts_at, starts_width=starts_width, threads=threads
+        )
 
 
 def topk_kernels(arch: str) -> set[KernelSpec]:
