@@ -17,6 +17,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from dsv4_cute.kernels.common import arguments as stand_in
+from dsv4_cute.kernels.common.ptx.barriers import any_in_block
 from dsv4_cute.kernels.topk import bins as binning
 from dsv4_cute.kernels.topk import cut as cutting
 from dsv4_cute.kernels.topk import ptx
@@ -228,7 +229,7 @@ def take_all(row: Row, output: Output) -> cutlass.Boolean:
     barred = cutlass.Boolean(False)
     for i in cutlass.range_constexpr(len(positions)):
         barred |= (positions[i] < length) & (ptx.larger(scores[i], Float32(-math.inf)) == -math.inf)
-    return not ptx.any_in_block(barred)  # the barrier also puts these writes before those that replace them
+    return not any_in_block(barred)  # the barrier also puts these writes before those that replace them
 
 
 @cute.jit
