@@ -1,32 +1,20 @@
+import itertools
 import json
 import os
-import shlex
+import pwd
 import shutil
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from dsv4_cute import cli
 from dsv4_cute.cli import check
-from dsv4_cute.jit import Gpu, cache, kernel_spec, key
+from dsv4_cute.jit import Gpu, cache, kernel_spec, key, progress
 from dsv4_cute.jit.errors import KernelError, SelfCheckFailed
 
 KERNELS = [f"quantize.swizzle.Swizzle(inverse=False, scale_bytes={size})" for size in (1, 2, 4)]
-
-
-@pytest.fixture
-def run(capsys):
-    """Run a command line, require its exit code, and return what it printed."""
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as exit:
-            cli.main(shlex.split(line))
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed.out + printed.err
-        return json.loads(printed.out) if "--json" in line else printed.out + printed.err
-
-    return run
 
 
 @pytest.fixture
@@ -58,6 +46,14 @@ def test_help(run, command):
     assert f"Usage: dsv4-cute {command}" in run(f"{command} --help")
 
 
+@pytest.mark.parametrize("columns", ["50", "80"])
+@pytest.mark.parametrize(("command", "ending"), [("", "against float64."), ("cache", "for DSV4_CUTE_BUNDLES.")])
+def test_no_summary_is_cut_off(run, monkeypatch, columns, command, ending):
+    monkeypatch.setenv("COLUMNS", columns)
+    summaries = " ".join(run(f"{command} --help").partition("Commands:")[2].split())
+    assert ending in summaries and "..." not in summaries
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
@@ -71,6 +67,7 @@ def test_help(run, command):
         ("check v4-max", 2, "one of gpt-oss"),
         ("cache build nonsense --arch sm_90a", 2, "folder.file.Class"),
         ("cache build 'no.Such(a=1)' --arch sm_90a", 2, "has no kernel no.Such"),
+        ("cache build 'quantize.swizzle.Swizzle(inverse=None)' --arch sm_90a", 2, "inverse must be True, False"),
         ("cache export {folder}", 1, "nothing to export"),
         ("cache export {file}", 2, "is a file"),
         ("cache prune --older-than -1", 2, "--older-than"),
@@ -106,6 +103,37 @@ def test_the_command_in_a_refused_miss_builds_the_kernel(run, stand_in_compiler,
 def test_warming_fails_if_nothing_can_be_saved(run, stand_in_compiler, empty_cache):
     empty_cache.write_text("a file is in the way")
     assert "could not be saved" in run("warmup gpt-oss --arch sm_90a", 1)
+
+
+def test_dgx_spark_gets_the_kernels_of_rtx_blackwell(run, stand_in_compiler):
+    count = run("warmup v4-flash --arch sm_120a --json")["built"]
+    run("warmup v4-flash --arch sm_121a")
+    assert set(stand_in_compiler[:count]) == set(stand_in_compiler[count:])
+    assert Gpu("sm_121a", 48).shared_bytes == 99 * 1024
+
+
+def test_progress_in_a_file_is_a_line_now_and_then(run, stand_in_compiler, monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(step=progress.LINE_EVERY_S / 3).__next__)
+    monkeypatch.setattr(progress, "time", clock)
+    lines = run("warmup gpt-oss --arch sm_90a").splitlines()
+    total = len(stand_in_compiler)
+    assert lines[0].startswith(f"{total} kernels")  # the result, on standard output
+    assert f"0 of {total} done" in lines[1] and f"{total} of {total} done" in lines[-1]
+    assert len(lines) <= total / 3 + 3
+    assert len(run("warmup gpt-oss --arch sm_90a").splitlines()) == 1
+
+
+def test_without_a_home_folder_the_commands_serve_from_a_bundle(run, filled, tmp_path, monkeypatch):
+    run(f"cache export {tmp_path}/bundle")
+    monkeypatch.setenv("DSV4_CUTE_BUNDLES", str(tmp_path / "bundle"))
+    monkeypatch.setattr(pwd, "getpwuid", mock.Mock(side_effect=KeyError))
+    for variable in "HOME", "XDG_CACHE_HOME", "DSV4_CUTE_CACHE_DIR":
+        monkeypatch.delenv(variable, raising=False)
+    assert "1 found, 0 built" in run(f"cache build '{KERNELS[0]}' --arch sm_90a")
+    assert len(run("cache list --json")) == 3 and "0 bad" in run("cache verify")
+    assert "3 ok" in run("check", check.NO_GPU)
+    assert "could not be saved" in run(f"cache build '{KERNELS[0]}' --arch sm_100a", 1)
+    assert "DSV4_CUTE_CACHE_DIR" in run("cache prune", 1)
 
 
 def test_an_empty_cache_is_no_fault_and_is_not_created(run, stand_in_compiler, empty_cache):

@@ -26,7 +26,7 @@ def test_eight_ranks_survive_the_death_of_the_one_that_is_compiling(sandbox):
     for process in others:
         assert process.stdout.readline() == "started\n"
     assert len(sandbox.builds()) == 1
-    first.kill()  # its compiler lives on for a while, and must not keep the lock
+    first.kill()
     sandbox.wait_for_builds(2)
     (sandbox.root / "hold").unlink()
     assert sorted(word for process in others for word in sandbox.finish(process)) == ["built"] + ["found"] * 6
@@ -152,6 +152,22 @@ def test_a_read_only_cache_serves_hits_and_a_miss_costs_one_warning(sandbox):
     subprocess.run(["chmod", "-R", "u+w", sandbox.cache, home], check=True)
 
 
+@pytest.mark.parametrize("cache_dir", ["", "~/kernels"])
+def test_a_user_without_a_home_folder_is_served_by_a_bundle(sandbox, cache_dir):
+    sandbox.run()
+    code = """
+        import pwd
+        pwd.getpwuid = mock.Mock(side_effect=KeyError)
+        os.environ.pop("HOME", None)
+        os.chdir(os.environ["SANDBOX"])
+        get(); get(1); get(2); get(1)
+    """
+    environment = {"XDG_CACHE_HOME": "", "DSV4_CUTE_CACHE_DIR": cache_dir, "DSV4_CUTE_BUNDLES": sandbox.cache}
+    assert sandbox.run(code, **environment) == ["found", "built", "built", "found"]
+    assert sandbox.log.count("WARNING") == 1 and "no home folder" in sandbox.log
+    assert not (sandbox.root / "~").exists()
+
+
 def test_a_full_disk_serves_hits_and_a_miss_costs_one_warning(sandbox):
     sandbox.run()
     code = """
@@ -238,7 +254,9 @@ def test_kernels_are_built_in_parallel(sandbox):
     process = sandbox.start("build.build_all(map(spec, range(6)), 'sm_90a', cuda=13, jobs=3, progress=print)")
     sandbox.wait_for_builds(3)
     (sandbox.root / "hold").unlink()
-    assert sandbox.finish(process) == [str(number) for done in range(7) for number in (done, 6)]
+    numbers = list(map(int, sandbox.finish(process)))
+    done, totals = numbers[::2], numbers[1::2]
+    assert done == sorted(done) and (done[0], done[-1]) == (0, 6) and set(totals) == {6}
     assert len({pid for pid, _, _ in sandbox.builds()}) == 3
 
 
@@ -248,11 +266,16 @@ def test_a_failure_or_crash_of_the_compiler_spares_the_other_kernels(sandbox):
             build.build_all(map(spec, ["crash", "invalid", 0]), "sm_90a", cuda=13, jobs=1)
         except build.BuildFailed as error:
             assert "ended with status 11" in error.failures.pop(spec("crash"))
-            assert "index must be a number" in error.failures.pop(spec("invalid"))
+            assert error.failures.pop(spec("invalid")).endswith("failed: TypeError: index must be a number")
             assert not error.failures
             get()
     """
     assert sandbox.run(code) == ["found"]
+
+
+def test_a_traceback_of_ours_shows_where_the_compiler_failed(sandbox):
+    sandbox.run("build.build_all([spec('invalid')], 'sm_90a', cuda=13)", status=1)
+    assert "in compile_kernel" in sandbox.log
 
 
 def test_an_idle_compiler_leaves_and_the_next_miss_starts_another(sandbox):

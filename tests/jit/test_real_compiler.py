@@ -8,7 +8,9 @@ import struct
 import pytest
 import torch
 
-from dsv4_cute.jit import loader
+from dsv4_cute.jit import linker, loader
+from dsv4_cute.jit.errors import InvalidSpec
+from dsv4_cute.jit.spec import parse_spec
 from dsv4_cute.jit.store import Store
 from tests.jit.sandbox import Sandbox
 
@@ -87,3 +89,59 @@ def test_old_bytecode_is_not_compiled_and_no_linker_is_needed(built, tmp_path, f
     assert new in entry.binary and old not in entry.binary
     assert not entry.toolchain.linked
     assert_checks_its_arguments(loader.load(entry))
+
+
+def install_cc(folder, text):
+    (folder / "cc").write_text(text)
+    (folder / "cc").chmod(0o755)
+
+
+def test_a_cc_that_cannot_link_leaves_the_object_file(tmp_path, flavour):
+    sandbox = Sandbox(tmp_path, real_compiler=True)
+    install_cc(tmp_path, "#!/bin/sh\necho 'cannot find crti.o' >&2; exit 1")
+    assert sandbox.run(f"get(cuda={flavour}); get(cuda={flavour})", PATH=tmp_path) == ["built", "found"]
+    assert "cc could not link it: cannot find crti.o" in sandbox.log
+    (entry,) = entries_of(sandbox.cache)
+    assert not entry.toolchain.linked
+    assert_checks_its_arguments(loader.load(entry))
+
+    (object_file,) = shutil.copytree(sandbox.entries()[0], tmp_path / "copy").glob("kernel.o")
+    for cc in "#!/bin/sh\nexit 0", "no program at all":
+        install_cc(tmp_path, cc)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", str(tmp_path))
+            assert linker.link(object_file, flavour) == object_file
+    if shutil.which("gcc"):  # the next linker is tried
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+            assert linker.link(object_file, flavour).name == "kernel.so"
+
+
+GEMM = "layout='nvfp4', slabs=2, splits=1, warpgroups=2, widths=(8,), max_stages=4, shared_kib=227"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        ("quantize.swizzle.Swizle()", "no kernel class Swizle; that file has Swizzle"),
+        ("quantize.swizzle.tensor()", "no kernel class tensor"),
+        ("quantize.swizzle.Swizzle(inverse=False)", r"missing .* 'scale_bytes'; .* are \(scale_bytes, inverse\)"),
+        ("quantize.swizzle.Swizzle(inverse=False, scale_bytes=1, tile=8)", "unexpected .* 'tile'"),
+        ("quantize.swizzle.Swizzle(inverse=False, scale_bytes='1')", "scale_bytes must be an integer, but is '1'"),
+        ("quantize.swizzle.Swizzle(inverse='no', scale_bytes=1)", "inverse must be True or False, but is 'no'"),
+        ("quantize.swizzle.Swizzle(inverse=False, scale_bytes=3)", "does not take these settings"),
+        ("grouped_gemm.sm90.GroupedGemm()", "missing .* 'layout'"),
+        (f"grouped_gemm.sm90.GroupedGemm({GEMM}, quantize_out='no')", "quantize_out must be True or False"),
+    ],
+)
+def test_a_mistake_in_a_spec_is_named(tmp_path, kernel, message):
+    from dsv4_cute.jit.compiler import compile_kernel
+
+    with pytest.raises(InvalidSpec, match=message):
+        compile_kernel(parse_spec(kernel), "sm_90a", tmp_path)
+
+
+def test_the_command_reports_a_misspelt_class_in_one_line(run, empty_cache):
+    printed = run("cache build 'quantize.swizzle.Swizle()' --arch sm_90a", 2)
+    assert printed.splitlines()[-1].startswith("error: ") and "that file has Swizzle" in printed
+    assert "Traceback" not in printed

@@ -11,6 +11,7 @@ from dsv4_cute.cli.output import AsJson, amount, print_json, print_table
 from dsv4_cute.jit import cache
 from dsv4_cute.jit.build import build_all, export, require_saved
 from dsv4_cute.jit.inventory import Item, prunable, survey
+from dsv4_cute.jit.progress import progress_on_stderr
 from dsv4_cute.jit.runtime import current_gpu, resolve_target
 from dsv4_cute.jit.spec import check_arch, parse_spec
 
@@ -18,12 +19,12 @@ app = typer.Typer(help="Inspect, clean and ship the compiled kernels.", no_args_
 
 
 def all_items() -> list[Item]:
-    return [item for store in (*cache.bundles(), cache.user_store()) for item in survey(store)]
+    return [item for store in cache.stores() for item in survey(store)]
 
 
 def store_faults() -> list[str]:
     """What is wrong with the folders themselves. A user's cache that does not exist yet is no fault."""
-    return [fault for store in (*cache.bundles(), cache.user_store()) if (fault := store.fault())]
+    return [fault for store in cache.stores() if (fault := store.fault())]
 
 
 def _row(item: Item) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _amount(items: list[Item]) -> str:
 @app.command("list")
 def list_entries(as_json: AsJson = False) -> None:
     """List the entries of the bundles and of the writable cache."""
-    stores = {store: survey(store) for store in (*cache.bundles(), cache.user_store())}
+    stores = {store: survey(store) for store in cache.stores()}
     if as_json:
         print_json([_row(item) for items in stores.values() for item in items])
         return
@@ -85,6 +86,8 @@ def prune(
 ) -> None:
     """Remove the entries that this version cannot use from the writable cache. Safe while servers run."""
     store = cache.user_store()
+    if store is None:
+        raise RuntimeError("there is no home folder, and so no cache to prune: name one in DSV4_CUTE_CACHE_DIR")
     if fault := store.fault():
         raise PermissionError(fault)
     items = survey(store)
@@ -120,7 +123,7 @@ def export_entries(
     print(f"Exported {_amount(items)} to {folder}")
     if unlinked := sum(not entry.toolchain.linked for entry in entries):
         cache.log.warning(
-            "%d entries need nvidia-cutlass-dsl to load. To serve without it, build them where cc is installed.",
+            "%d entries need nvidia-cutlass-dsl to load. To serve without it, build them where cc can link.",
             unlinked,
         )
 
@@ -134,6 +137,7 @@ def build(
     """Compile single kernels that no manifest covers."""
     specs = [parse_spec(kernel) for kernel in kernels]
     arch, cuda = resolve_target(arch, cuda, current_gpu())
-    result = build_all(specs, arch, cuda=cuda)
+    with progress_on_stderr() as progress:
+        result = build_all(specs, arch, cuda=cuda, progress=progress)
     require_saved(result.entries.values())
     print(f"{len(result.entries) - result.built} found, {result.built} built")

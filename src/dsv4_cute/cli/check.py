@@ -69,7 +69,7 @@ def _caches() -> list[dict[str, Any]]:
             "fault": store.fault(),
             "entries": collections.Counter(item.state for item in survey(store)),
         }
-        for store in (*cache.bundles(), cache.user_store())
+        for store in cache.stores()
     ]
 
 

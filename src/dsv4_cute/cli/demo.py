@@ -10,8 +10,9 @@ import typer
 from dsv4_cute import SwiGLU, pack_weights, run_grouped_gemm
 from dsv4_cute.formats.packed import pack_experts
 from dsv4_cute.formats.tensors import Nvfp4Tensor
-from dsv4_cute.jit import Gpu, cache
+from dsv4_cute.jit import Gpu
 from dsv4_cute.jit.build import build_all, require_saved
+from dsv4_cute.jit.environment import cache_folder
 from dsv4_cute.jit.runtime import current_gpu, recording
 from dsv4_cute.ops.grouped_gemm.reference import apply_swiglu
 from dsv4_cute.ops.quantize.reference import dequantize, quantize_nvfp4
@@ -92,6 +93,6 @@ def _compile_for_hopper() -> None:
     build = build_all([spec for spec, _ in launches], _H100.arch)
     require_saved(build.entries.values())
     if build.built:
-        print(f"Compiled it into {cache.user_store().root} in {time.perf_counter() - start:.1f} s.")
+        print(f"Compiled it into {cache_folder()} in {time.perf_counter() - start:.1f} s.")
     else:
         print("It was already in the cache.")

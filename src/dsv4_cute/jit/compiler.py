@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cutlass
@@ -12,6 +13,7 @@ import cutlass.cute as cute
 from cutlass.cute.runtime import make_fake_stream
 
 from dsv4_cute.jit.errors import KernelError
+from dsv4_cute.jit.instantiate import instantiate
 from dsv4_cute.jit.key import OPTIONS
 from dsv4_cute.jit.linker import link
 from dsv4_cute.jit.spec import KernelSpec
@@ -34,7 +36,7 @@ def compile_kernel(spec: KernelSpec, arch: str, folder: Path, *, keep_assembly: 
 
     Returns the library or, where none can be linked, the object file.
     """
-    kernel = _kernel_class(spec.name)(**dict(spec.settings))
+    kernel = instantiate(_kernel_module(spec.name), spec)
     options = f"{OPTIONS} --gpu-arch {arch}"
     if keep_assembly:
         options += f" --keep-ptx --keep-cubin --dump-dir {folder}"
@@ -49,11 +51,10 @@ def load_object(path: str) -> Any:
     return cute.runtime.load_module(path, enable_tvm_ffi=True)["run"]
 
 
-def _kernel_class(name: str) -> Any:
+def _kernel_module(kernel: str) -> ModuleType:
     """Import from the source that the key stands for: Python would trust old bytecode if size and mtime matched."""
-    module, _, class_name = name.rpartition(".")
     with contextlib.ExitStack() as restore:
         for setting, value in ("pycache_prefix", os.devnull), ("dont_write_bytecode", True):
             restore.callback(setattr, sys, setting, getattr(sys, setting))
             setattr(sys, setting, value)
-        return getattr(importlib.import_module(f"dsv4_cute.kernels.{module}"), class_name)
+        return importlib.import_module(f"dsv4_cute.kernels.{kernel.rpartition('.')[0]}")

@@ -5,21 +5,21 @@ Entries appear and vanish by rename, so readers need no lock, and they write not
 
 import contextlib
 import fcntl
-import grp
 import hashlib
 import json
 import os
-import pwd
 import re
 import shutil
-import stat
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dsv4_cute.jit import trust
+from dsv4_cute.jit.errors import Cancelled
 from dsv4_cute.jit.key import FORMAT, key_of
 from dsv4_cute.jit.toolchain import Toolchain
 
@@ -66,16 +66,7 @@ class Store:
 
     def distrust(self, path: Path | None = None) -> str | None:
         """Why code may not come from `path` (by default the root); None if it may, or if there is no such path."""
-        path = path or self.root
-        try:
-            status = path.stat()
-            if not self.is_bundle and status.st_uid not in (0, os.geteuid()):
-                return f"{path} belongs to another user (to trust it, name it in DSV4_CUTE_BUNDLES)"
-            if _others_may_write(status) and not os.statvfs(path).f_flag & os.ST_RDONLY:
-                return f"other users can write to {path} (to trust it: chmod -R go-w {self.root})"
-        except OSError:
-            pass
-        return None
+        return trust.distrust(path or self.root, self.root, any_owner=self.is_bundle)
 
     def fault(self) -> str | None:
         """What keeps the whole store from serving, if anything."""
@@ -142,7 +133,8 @@ class Store:
             for attempts_left in 2, 1, 0:
                 try:
                     folder.parent.mkdir(exist_ok=True, mode=0o755)
-                    folder.parent.chmod(0o755)
+                    with contextlib.suppress(PermissionError):  # another member of a trusted group made it
+                        folder.parent.chmod(0o755)
                     staging.rename(folder)
                     break
                 except OSError:
@@ -170,7 +162,7 @@ class Store:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     @contextlib.contextmanager
-    def building(self, key: str) -> Iterator[None]:
+    def building(self, key: str, cancelled: threading.Event) -> Iterator[None]:
         """Wait until no other thread or process builds `key`. The kernel drops the lock of one that dies.
 
         The lock only saves work, so where it cannot be had we go on without it. That is why this is not `filelock`,
@@ -187,7 +179,8 @@ class Store:
                         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         stack.callback(_unlock, lock.fileno())
                         break
-                    time.sleep(0.05)
+                    if cancelled.wait(0.05):
+                        raise Cancelled
             yield
 
     def _is_sound(self, folder: Path) -> bool:
@@ -215,19 +208,6 @@ def _children(folder: Path) -> list[Path]:
         return sorted(folder.iterdir())
     except OSError:
         return []
-
-
-def _others_may_write(status: os.stat_result) -> bool:
-    if status.st_mode & stat.S_IWOTH:
-        return True
-    if not status.st_mode & stat.S_IWGRP:
-        return False
-    try:  # many systems give each user a group of their own, and a umask of 002
-        group, owner = grp.getgrgid(status.st_gid), pwd.getpwuid(status.st_uid).pw_name
-    except KeyError:
-        return True
-    # Container platforms run arbitrary users in root's group.
-    return status.st_gid == 0 or group.gr_name != owner or bool(set(group.gr_mem) - {owner})
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -8,18 +8,26 @@ import atexit
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import platform
+import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from dsv4_cute.jit.errors import KernelError
+from dsv4_cute.jit.errors import Cancelled, InvalidSpec, KernelError
+from dsv4_cute.jit.linker import LINK_LOG
 from dsv4_cute.jit.spec import KernelSpec
 from dsv4_cute.jit.toolchain import Toolchain, installed_version
+
+log = logging.getLogger("dsv4_cute")
 
 _SCRATCH_BYTES = 32 << 20
 
@@ -35,13 +43,19 @@ class _Worker:
             stdout=subprocess.PIPE,
             env=environment,
             bufsize=0,
+            process_group=0,  # Ctrl-C is for the parent, which then stops the compiler and its linker together
         )
 
-    def ask(self, request: dict[str, object]) -> dict[str, str] | None:
+    def ask(self, request: dict[str, object], cancelled: threading.Event) -> dict[str, Any] | None:
         """The reply, or None if the process ended first."""
         assert self.process.stdin and self.process.stdout
+        replies = select.poll()
+        replies.register(self.process.stdout, select.POLLIN)
         try:
             self.process.stdin.write(json.dumps(request).encode() + b"\n")
+            while not replies.poll(50):
+                if cancelled.is_set():
+                    raise Cancelled
             line = self.process.stdout.readline()
         except BrokenPipeError:
             line = b""
@@ -54,7 +68,9 @@ class _Worker:
         return None
 
     def stop(self) -> None:
-        self.process.kill()
+        if self.process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()
 
 
@@ -73,33 +89,45 @@ def compiler_installed() -> bool:
     return importlib.util.find_spec("cutlass") is not None and installed_version("nvidia-cutlass-dsl") is not None
 
 
-def compile_in_worker(spec: KernelSpec, arch: str, cuda: int, spare_folder: Path) -> tuple[Toolchain, bytes]:
+def compile_in_worker(
+    spec: KernelSpec, arch: str, cuda: int, spare_folder: Path | None, cancelled: threading.Event
+) -> tuple[Toolchain, bytes]:
     """Compile one kernel. `spare_folder` takes the compiler's files if the usual temporary folders cannot."""
-    with _scratch(spare_folder) as folder:
-        request = {"kernel": spec.name, "settings": dict(spec.settings), "arch": arch, "cuda": cuda, "folder": folder}
-        reply = _ask_a_worker(request)
-        if "error" in reply:
-            raise KernelError(f"compiling {spec} for {arch} failed: {reply['error']}")
-        path = Path(reply["path"])
-        dsl, tvm_ffi = (str(installed_version(name)) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
-        return Toolchain(cuda, platform.machine(), dsl, tvm_ffi, linked=path.suffix == ".so"), path.read_bytes()
-
-
-def _ask_a_worker(request: dict[str, object]) -> dict[str, str]:
+    request = {"kernel": spec.name, "settings": dict(spec.settings), "arch": arch, "cuda": cuda}
     while True:
-        try:
-            worker, is_new = _idle.pop(), False
-        except IndexError:
-            worker, is_new = _Worker(), True
-        if reply := worker.ask(request):
-            _idle.append(worker)
-            return reply
-        if is_new:  # an old one may have left for want of work, or been killed while idle
-            return {"error": f"the compiler's process ended with status {worker.process.returncode}"}
+        with _scratch(spare_folder) as folder:
+            if not (reply := _ask_a_worker({**request, "folder": folder}, cancelled)):
+                continue
+            if "error" in reply:
+                raise _failure(f"compiling {spec} for {arch} failed", reply)
+            path = Path(reply["path"])
+            with contextlib.suppress(FileNotFoundError):
+                log.info("keeping the object file of %s: %s", spec, path.with_name(LINK_LOG).read_text().strip())
+            dsl, tvm_ffi = (str(installed_version(name)) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
+            return Toolchain(cuda, platform.machine(), dsl, tvm_ffi, linked=path.suffix == ".so"), path.read_bytes()
+
+
+def _ask_a_worker(request: dict[str, object], cancelled: threading.Event) -> dict[str, Any] | None:
+    """None if the worker was an old one, and is gone: it may have left for want of work, or been killed while idle."""
+    try:
+        worker, is_new = _idle.pop(), False
+    except IndexError:
+        worker, is_new = _Worker(), True
+    if reply := worker.ask(request, cancelled):
+        _idle.append(worker)
+        return reply
+    return {"error": f"the compiler's process ended with status {worker.process.returncode}"} if is_new else None
+
+
+def _failure(what: str, reply: dict[str, Any]) -> KernelError:
+    error = (InvalidSpec if reply.get("invalid_spec") else KernelError)(f"{what}: {reply['error']}")
+    if "traceback" in reply:  # as a note, it shows in a traceback of ours but is no part of the message
+        error.add_note(f"In the compiler's process:\n{reply['traceback']}")
+    return error
 
 
 @contextlib.contextmanager
-def _scratch(spare_folder: Path) -> Iterator[str]:
+def _scratch(spare_folder: Path | None) -> Iterator[str]:
     for parent in None, "/dev/shm", spare_folder:
         try:
             if shutil.disk_usage(parent or tempfile.gettempdir()).free < _SCRATCH_BYTES:

@@ -1,10 +1,7 @@
 """`warmup`."""
 
-import contextlib
 import os
 import shlex
-import sys
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +10,7 @@ from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.jit import KernelSpec, runtime
 from dsv4_cute.jit.build import Build, build_all
+from dsv4_cute.jit.progress import progress_on_stderr
 from dsv4_cute.jit.toolchain import default_cuda
 from dsv4_cute.ops.fp4_gemm.first_use import require_fp4
 from dsv4_cute.ops.fp4_gemm.launch import NATIVE_GEMMS
@@ -42,7 +40,7 @@ def warmup(
 ) -> Warmed:
     """Compile the kernels that `model` needs and, on a GPU, load them. Nothing then compiles up to `max_tokens`.
 
-    `model` is "v4-flash", "v4-pro" or "gpt-oss"; the path of a manifest or a checkpoint folder; or weights.
+    `model` is a built-in name, such as "v4-pro"; the path of a manifest or a checkpoint folder; or weights.
     With `arch`, such as "sm_90a", no GPU is needed. `cuda` is 12 or 13, by default torch's. `compute=None` is every
     mode but "fp4". `tp` is the number of ranks that share each expert, and `jobs` the number of compilers.
     """
@@ -87,7 +85,7 @@ def warm_kernels(
     runs_here = device is not None and runtime.arch_of(device) == arch and cuda == default_cuda()
     if runs_here and runtime.record_loads(specs, device):
         return Build({}, 0)
-    with _progress_bar() as progress:
+    with progress_on_stderr() as progress:
         build = build_all(specs, arch, cuda=cuda, jobs=jobs, progress=progress, remedy=remedy)
     if runs_here:
         for spec, entry in build.entries.items():
@@ -95,22 +93,3 @@ def warm_kernels(
         if device and NATIVE_GEMMS.get(arch) in specs:
             require_fp4(device)
     return build
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    """Shown only on a terminal, and only once there is something to compile."""
-    with contextlib.ExitStack() as stack:
-        bars = []
-
-        def update(done: int, total: int) -> None:
-            if done == 0 and sys.stderr and sys.stderr.isatty():
-                from rich import console, progress
-
-                columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-                bar = progress.Progress("Compiling", *columns, console=console.Console(stderr=True), transient=True)
-                bars.append((stack.enter_context(bar), bar.add_task("", total=total)))
-            for bar, task in bars:
-                bar.update(task, completed=done)
-
-        yield update
