@@ -99,6 +99,16 @@ def test_fused_and_unfused(device, counts):
     check_fused_and_unfused(counts, 272, 208, device)
 
 
+def test_tuning_arguments_are_taken_and_change_nothing(device):
+    arguments, _ = grouped_problem([3, 5], 32, 64, device)
+    tuning = {"mma_tiler_mn": (256, 128), "cluster_shape_mn": (2, 1)}
+    compat.warmup_compilation(2, 32, 16, device, **tuning)
+    compat.warmup_fused_swiglu_compilation(2, 32, 16, device, 10.0, *tuning.values())
+    assert_same_bits(compat.run_nvfp4_grouped_gemm(**arguments, **tuning), compat.run_nvfp4_grouped_gemm(**arguments))
+    fused = compat.run_fused_swiglu_grouped_gemm
+    assert_same_bits(fused(*arguments.values(), 1.0, *tuning.values()), fused(**arguments, swiglu_limit=1.0))
+
+
 @pytest.mark.parametrize("counts", [[1], [3, 130, 0, 16]])
 def test_after_warm_up_nothing_loads_at_model_size(cuda, monkeypatch, counts):
     monkeypatch.setattr(runtime, "_by_device", {})

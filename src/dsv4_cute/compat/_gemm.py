@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -19,6 +20,8 @@ from dsv4_cute.ops.common.rows import check_number
 from dsv4_cute.ops.grouped_gemm.api import grouped_gemm_kernels, run_grouped_gemm
 from dsv4_cute.ops.quantize.expert_scales import expert_scales_kernels, gather_expert_scales
 from dsv4_cute.warming.warm import warm_kernels
+
+Pair = Sequence[int]
 
 _BLOCK_BYTES = NVFP4_BLOCK // 2  # of codes under one scale
 _MODES = tuple(mode for format, mode in LAYOUTS if format == "nvfp4")
@@ -61,6 +64,8 @@ def run_nvfp4_grouped_gemm(
     expert_offsets: torch.Tensor,
     global_scale_a: torch.Tensor | None = None,
     global_scale_b: torch.Tensor | None = None,
+    mma_tiler_mn: Pair | None = None,
+    cluster_shape_mn: Pair | None = None,
     *,
     compute: str = "bf16",
 ) -> torch.Tensor:
@@ -68,6 +73,7 @@ def run_nvfp4_grouped_gemm(
 
     The block scales come from `assemble_scales_2d_side` and `assemble_scales_3d_side`. The global scales are (E,).
     """
+    _ignore_tuning(mma_tiler_mn, cluster_shape_mn)
     return _run(mat_a, mat_b, scale_a, scale_b, expert_offsets, global_scale_a, global_scale_b, None, compute)
 
 
@@ -80,6 +86,8 @@ def run_fused_swiglu_grouped_gemm(
     global_scale_a: torch.Tensor | None = None,
     global_scale_b: torch.Tensor | None = None,
     swiglu_limit: float = 0.0,
+    mma_tiler_mn: Pair | None = None,
+    cluster_shape_mn: Pair | None = None,
     *,
     compute: str = "bf16",
 ) -> torch.Tensor:
@@ -87,14 +95,23 @@ def run_fused_swiglu_grouped_gemm(
 
     The result is (T, N/2). A limit of 0 means none.
     """
+    _ignore_tuning(mma_tiler_mn, cluster_shape_mn)
     limit = check_number("swiglu_limit", swiglu_limit, allow_zero=True)
     return _run(mat_a, mat_b, scale_a, scale_b, expert_offsets, global_scale_a, global_scale_b, limit, compute)
 
 
 def warmup_compilation(
-    num_experts: int, K_packed: int, N_packed: int, device: torch.device | str | int, *, compute: str = "bf16"
+    num_experts: int,
+    K_packed: int,
+    N_packed: int,
+    device: torch.device | str | int,
+    mma_tiler_mn: Pair | None = None,
+    cluster_shape_mn: Pair | None = None,
+    *,
+    compute: str = "bf16",
 ) -> None:
     """Compile and load all that the GEMMs need for K = 2 `K_packed` and N = 2 `N_packed`, at any number of rows."""
+    _ignore_tuning(mma_tiler_mn, cluster_shape_mn)
     _check_problem(2 * N_packed, 2 * K_packed, compute)
     if num_experts < 1:
         raise ValueError(f"num_experts must be positive, but is {num_experts}")
@@ -111,12 +128,14 @@ def warmup_fused_swiglu_compilation(
     N_packed: int,
     device: torch.device | str | int,
     swiglu_limit: float = 0.0,
+    mma_tiler_mn: Pair | None = None,
+    cluster_shape_mn: Pair | None = None,
     *,
     compute: str = "bf16",
 ) -> None:
     """`warmup_compilation`: the same kernels serve with and without SwiGLU, at every limit."""
     check_number("swiglu_limit", swiglu_limit, allow_zero=True)
-    warmup_compilation(num_experts, K_packed, N_packed, device, compute=compute)
+    warmup_compilation(num_experts, K_packed, N_packed, device, mma_tiler_mn, cluster_shape_mn, compute=compute)
 
 
 def _run(
@@ -157,6 +176,13 @@ def _run(
     out = torch.empty((tokens, n if limit is None else n // 2), dtype=torch.bfloat16, device=device)
     _grouped(mat_a, mat_b, scale_a, scale_b, expert_offsets, factors, limit, compute, out)
     return out
+
+
+def _ignore_tuning(mma_tiler_mn: Pair | None, cluster_shape_mn: Pair | None) -> None:
+    """We choose tiles by the load. They are still checked, so that a misplaced `swiglu_limit` is not dropped."""
+    for name, pair in ("mma_tiler_mn", mma_tiler_mn), ("cluster_shape_mn", cluster_shape_mn):
+        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError(f"{name} must be a pair of integers, but is {pair!r}")
 
 
 def _check_problem(n: int, k: int, compute: str) -> None:

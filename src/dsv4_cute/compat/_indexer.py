@@ -19,12 +19,14 @@ def indexer_fp8_score_topk(
 ) -> None:
     """Fill `topk_indices` (top_k,) with the best keys by falling score, and then -1 if there are too few.
 
-    q is (n_ih, ihd), `k_fp8` (S, ihd), `k_scale` (S,), and the heads' weights `w_h` (n_ih,).
+    q is (n_ih, ihd), `k_fp8` (S, ihd), `k_scale` (S,), and the heads' weights `w_h` (n_ih,). `k_scale` and
+    `topk_indices` may be longer; the rest of each is left alone.
     """
     check_tensor("q", q, (torch.bfloat16, torch.float8_e4m3fn), (n_ih, ihd))
     check_tensor("k_fp8", k_fp8, (torch.float8_e4m3fn, torch.uint8, torch.int8), ("S", ihd), q.device)
     if isinstance(k_scale, torch.Tensor) and k_scale.dim() == 2:
         k_scale = k_scale.squeeze(1)
+    k_scale, topk_indices = _start_of(k_scale, len(k_fp8)), _start_of(topk_indices, top_k)
     check_tensor("k_scale", k_scale, (torch.float32,), k_fp8.shape[:1], q.device)
     check_tensor("w_h", w_h, (torch.bfloat16, torch.float32), (n_ih,), q.device)
     check_tensor("topk_indices", topk_indices, INDEX_TYPES, (top_k,), q.device)
@@ -33,3 +35,8 @@ def indexer_fp8_score_topk(
         indexer_topk(q[None], keys, w_h[None], top_k, sorted=True, out=topk_indices[None])
     else:
         topk_indices.copy_(indexer_topk(q[None], keys, w_h[None], top_k, sorted=True)[0])
+
+
+def _start_of(buffer: torch.Tensor, length: int) -> torch.Tensor:
+    """What is no vector passes unchanged, to be refused by name."""
+    return buffer[:length] if isinstance(buffer, torch.Tensor) and buffer.dim() == 1 else buffer
