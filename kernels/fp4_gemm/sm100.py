@@ -16,6 +16,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint8
 
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.integers import divide
+from dsv4_cute.kernels.common.pipeline import Pipeline, barrier_at
 from dsv4_cute.kernels.common.ptx import tcgen05
 from dsv4_cute.kernels.common.ptx.async_copy import cache_policy, copy_bulk
 from dsv4_cute.kernels.common.ptx.convert import pack_16_bit
@@ -79,37 +80,24 @@ def shared_address(offset: Any) -> Int32:
     return Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()) + offset
 
 
-class Ring:
-    """The barriers of `slots` buffers that are used in turn."""
+def pipeline_at(offset: int, stages: int) -> Pipeline:
+    return Pipeline(stages, lambda index: barrier_at(shared_address(offset + 8 * index)))
 
-    def __init__(self, slots: int, at: int) -> None:
-        self.slots, self.at, self.end = slots, at, at + 16 * slots
 
-    def _barrier(self, index: Any) -> cute.Pointer:
-        return cute.make_ptr(Int64, shared_address(self.at + 8 * index), cutlass.AddressSpace.smem, assumed_align=8)
+def acquire(pipeline: Pipeline, count: Int32) -> Int32:
+    """Wait until a stage is empty, and return it. The warp converges again, as tcgen05's instructions need."""
+    stage, phase = pipeline.place(count)
+    pipeline.wait_empty(stage, phase)
+    cute.arch.sync_warp()
+    return stage
 
-    def initialize(self, readers: int) -> None:
-        for slot in range(self.slots):
-            cute.arch.mbarrier_init(self._barrier(slot), 1)
-            cute.arch.mbarrier_init(self._barrier(self.slots + slot), readers)
 
-    def slot(self, count: Int32) -> Int32:
-        return count - divide(count, self.slots) * self.slots
-
-    def full(self, count: Int32) -> cute.Pointer:
-        return self._barrier(self.slot(count))
-
-    def empty(self, count: Int32) -> cute.Pointer:
-        return self._barrier(self.slots + self.slot(count))
-
-    def wait_full(self, count: Int32) -> None:
-        cute.arch.mbarrier_wait(self.full(count), divide(count, self.slots) & 1)
-        cute.arch.sync_warp()
-
-    def wait_empty(self, count: Int32) -> None:
-        """At a slot's first use this waits for the phase before the first, which counts as complete."""
-        cute.arch.mbarrier_wait(self.empty(count), divide(count, self.slots) & 1 ^ 1)
-        cute.arch.sync_warp()
+def receive(pipeline: Pipeline, count: Int32) -> Int32:
+    """Likewise, until it is full."""
+    stage, phase = pipeline.place(count)
+    pipeline.wait_full(stage, phase)
+    cute.arch.sync_warp()
+    return stage
 
 
 class Fp4GemmBase:
@@ -117,9 +105,11 @@ class Fp4GemmBase:
 
     def __init__(self, cores: Any, stages: int) -> None:
         self.cores = cores
-        self.stage_pipeline = Ring(stages, stages * STAGE_BYTES)
-        self.accumulator_pipeline = Ring(ACCUMULATORS, self.stage_pipeline.end)
-        self.address_at = self.accumulator_pipeline.end  # where the allocation leaves its address in tensor memory
+        barriers_at = stages * STAGE_BYTES
+        self.stage_pipeline = pipeline_at(barriers_at, stages)
+        self.accumulator_pipeline = pipeline_at(barriers_at + 16 * stages, ACCUMULATORS)
+        # Where the allocation leaves its address in tensor memory.
+        self.address_at = barriers_at + 16 * (stages + ACCUMULATORS)
         self.shared_bytes = self.address_at + 16
         self.tensor_columns = ACCUMULATOR_COLUMNS + stages * STAGE_COLUMNS
 
@@ -173,8 +163,10 @@ class Fp4GemmBase:
         thread = cute.arch.thread_idx()[0]
         warp = cute.arch.make_warp_uniform(thread >> 5)
         if thread == 0:
-            self.stage_pipeline.initialize(readers=1)
-            self.accumulator_pipeline.initialize(readers=EPILOGUE_THREADS)
+            for stage in cutlass.range_constexpr(self.stage_pipeline.stages):
+                self.stage_pipeline.initialize(stage, producers=1, consumers=1)
+            for stage in cutlass.range_constexpr(ACCUMULATORS):
+                self.accumulator_pipeline.initialize(stage, producers=1, consumers=EPILOGUE_THREADS)
         cute.arch.mbarrier_init_fence()
         # Tensor memory is taken after the previous kernel has ended and before the next can start, so that no kernel
         # holds it while it waits for another that needs it.
@@ -219,14 +211,10 @@ class Fp4GemmBase:
             for k_tile in cutlass.range(k_tiles, unroll=1):
                 codes = operands.codes.iterator.toint() + (Int64(k_tile) * all_rows + tile.first_row) * ROW_BYTES
                 scales = operands.scales.iterator.toint() + (Int64(tile.row_tile) * k_tiles + k_tile) * SCALE_BYTES
-                weights = (
-                    operands.weights.iterator.toint() + (Int64(tile.weight_tile) * k_tiles + k_tile) * K_TILE_BYTES
-                )
-                stage, full = (
-                    shared_address(self.stage_pipeline.slot(count) * STAGE_BYTES),
-                    self.stage_pipeline.full(count),
-                )
-                self.stage_pipeline.wait_empty(count)
+                unit = Int64(tile.weight_tile) * k_tiles + k_tile
+                weights = operands.weights.iterator.toint() + unit * K_TILE_BYTES
+                slot = acquire(self.stage_pipeline, count)
+                stage, full = shared_address(slot * STAGE_BYTES), self.stage_pipeline.full(slot)
                 with cute.arch.elect_one():
                     cute.arch.mbarrier_arrive_and_expect_tx(full, tile.rows * ROW_BYTES + SCALE_BYTES + K_TILE_BYTES)
                 copy_bulk(stage, codes, tile.rows * ROW_BYTES, full.toint(), policy)
@@ -234,23 +222,23 @@ class Fp4GemmBase:
                 copy_bulk(stage + K_TILE_BYTES, weights, K_TILE_BYTES, full.toint(), policy)
                 count += 1
         # The block must not end while an arrival on its barriers is still under way.
-        for last in cutlass.range(count, count + self.stage_pipeline.slots, unroll=1):
-            self.stage_pipeline.wait_empty(last)
+        for last in cutlass.range(count, count + self.stage_pipeline.stages, unroll=1):
+            acquire(self.stage_pipeline, last)
 
     @cute.jit
     def multiply(self, operands: Operands, row_tiles: Int32, tensor_memory: Int32) -> None:
         _, columns, k_tiles, _ = operands.weights.shape
         count, tile_count = Int32(0), Int32(0)
         for _ in cutlass.range(cute.arch.block_idx()[0], row_tiles * columns, cute.arch.grid_dim()[0], unroll=1):
-            accumulators = tensor_memory + self.accumulator_pipeline.slot(tile_count) * TILE_ROWS
-            self.accumulator_pipeline.wait_empty(tile_count)
+            buffer = acquire(self.accumulator_pipeline, tile_count)
+            accumulators = tensor_memory + buffer * TILE_ROWS
             for k_tile in cutlass.range(k_tiles, unroll=1):
-                self.stage_pipeline.wait_full(count)
+                slot = receive(self.stage_pipeline, count)
                 self.cores.fence_after_sync()  # at k-tile 0, also for the wait on the accumulator
-                self.multiply_k_tile(accumulators, tensor_memory, self.stage_pipeline.slot(count), k_tile)
-                self.cores.commit(self.stage_pipeline.empty(count).toint())
+                self.multiply_k_tile(accumulators, tensor_memory, slot, k_tile)
+                self.cores.commit(self.stage_pipeline.empty(slot).toint())
                 count += 1
-            self.cores.commit(self.accumulator_pipeline.full(tile_count).toint())
+            self.cores.commit(self.accumulator_pipeline.full(buffer).toint())
             tile_count += 1
 
     def multiply_k_tile(self, accumulators: Int32, tensor_memory: Int32, slot: Int32, k_tile: Int32) -> None:
@@ -279,8 +267,8 @@ class Fp4GemmBase:
             tile = find_tile(operands, row_tiles, index)
             row = tile.first_row + token
             row_factor = out.row_factors[cutlass.min(row, out.row_factors.shape[0] - 1)]
-            accumulators = my_lanes + self.accumulator_pipeline.slot(tile_count) * TILE_ROWS
-            self.accumulator_pipeline.wait_full(tile_count)
+            buffer = receive(self.accumulator_pipeline, tile_count)
+            accumulators = my_lanes + buffer * TILE_ROWS
             self.cores.fence_after_sync()
             for first in cutlass.range(0, TILE_COLUMNS, 16, unroll=1):
                 gates, ups = (
@@ -293,7 +281,7 @@ class Fp4GemmBase:
                     store_results(*scaled, out, row, tile.column * TILE_COLUMNS + first)
                 cute.arch.sync_warp()
             self.cores.fence_before_sync()
-            cute.arch.mbarrier_arrive(self.accumulator_pipeline.empty(tile_count))
+            cute.arch.mbarrier_arrive(self.accumulator_pipeline.empty(buffer))
             tile_count += 1
 
 

@@ -101,8 +101,7 @@ class GroupedGemmBase:
         self._place_thread(thread)
         warp = cute.arch.make_warp_uniform(thread >> 5)
         if thread < t.stages:
-            cute.arch.mbarrier_init(self.stages.full(thread), 4)
-            cute.arch.mbarrier_init(self.stages.empty(thread), 4 * t.warpgroups)
+            self.stages.initialize(thread, producers=4, consumers=4 * t.warpgroups)
             if thread < 2:
                 cute.arch.mbarrier_init(self.stages.maxima_full(thread), 1)
         if warp == 4 * t.warpgroups:

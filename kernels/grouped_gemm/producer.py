@@ -15,12 +15,12 @@ from cutlass.cute.nvgpu import cpasync
 from dsv4_cute.kernels.common.integers import divide, divide_up
 from dsv4_cute.kernels.common.ptx.async_copy import (
     cache_policy,
+    copy_4_bytes,
     copy_bulk,
-    copy_word,
-    hold_until_words_arrive,
+    hold_until_copies_arrive,
     prefetch_bulk,
 )
-from dsv4_cute.kernels.common.ptx.scheduling import computed_once
+from dsv4_cute.kernels.common.ptx.scheduling import uniform
 from dsv4_cute.kernels.grouped_gemm.layout import FACTOR_BYTES
 from dsv4_cute.kernels.grouped_gemm.schedule import Offsets, Survey, copy_ends, locate, survey
 from dsv4_cute.kernels.grouped_gemm.stages import PRODUCERS_BARRIER, Stages, Tile
@@ -130,7 +130,7 @@ class Producer:
         boxes = divide_up(tile.rows, t.box_rows)
         unit_bytes = t.unit_bytes * Int32(slab < tile.slabs)
         nbytes = divide_up(boxes - slab, sharers) * (t.panels_per_k_tile * t.box_rows * PANEL_BYTES) + unit_bytes
-        nbytes, unit_bytes, boxes = [computed_once(value) for value in (nbytes, unit_bytes, boxes)]
+        nbytes, unit_bytes, boxes = [uniform(value) for value in (nbytes, unit_bytes, boxes)]
         source = self._slab_address(inputs, slab_index + slab) + split * t.unit_bytes
         # Weights that are read once must not push the rows, the offsets and this code out of L2.
         policy = cache_policy(keep=reused)
@@ -174,9 +174,9 @@ class Producer:
             to = self.stages.row_scales(serial + k_tile) + ((token & 6) * 2 + (token >> 2 & 2) + (token & 1)) * 4
             source = scales.iterator.toint() + (Int64(tile.first_row + token) * k_tiles + k_tile) * 4
             for _ in cutlass.range(token, tile.rows, 16, unroll=1):
-                copy_word(to, source)
+                copy_4_bytes(to, source)
                 to, source = to + 16 * 4, source + 16 * 4 * k_tiles
-        hold_until_words_arrive(full.toint())
+        hold_until_copies_arrive(full.toint())
 
     def _load_box(self, atom: cute.CopyAtom, x: cute.Tensor, row: Int32, k_tile: Int32, to: Int32, full: Any) -> None:
         """One box of rows in each panel of a k-tile. Other experts' rows may come along; past T and K come zeros."""

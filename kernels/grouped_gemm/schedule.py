@@ -3,7 +3,7 @@
 Each lane owns a run of consecutive experts. Ends are clamped to be rising and at most T, so that any values are safe.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -12,6 +12,7 @@ from cutlass import Int32, Int64
 from dsv4_cute.kernels.common.integers import divide, divide_up
 from dsv4_cute.kernels.common.ptx.global_memory import load_past_l1
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
+from dsv4_cute.kernels.common.ptx.shuffle import from_lane_below, warp_scan
 
 BAND = 8  # row tiles that pass over all the weights together, so that a wave's rows and weights both stay in L2
 
@@ -62,16 +63,10 @@ def _clamp_end(offsets: Offsets, low: Int32, top: Int32) -> Int32:
     )
 
 
-@cute.jit
-def _scan(value: Int32, combine: cutlass.Constexpr) -> tuple[Int32, Int32]:
+def _scan(value: Int32, combine: Any) -> tuple[Int32, Int32]:
     """`combine` over the earlier lanes (0 for lane 0), and over all lanes."""
-    lane = cute.arch.lane_idx()
-    for bit in cutlass.range_constexpr(5):
-        earlier = cute.arch.shuffle_sync(value, lane - (1 << bit))
-        if lane >= 1 << bit:
-            value = combine(value, earlier)
-    before = cute.arch.shuffle_sync(value, lane - 1)
-    return before if lane > 0 else Int32(0), cute.arch.shuffle_sync(value, 31)
+    through = warp_scan(value, combine)
+    return from_lane_below(through), cute.arch.shuffle_sync(through, 31)
 
 
 @cute.jit

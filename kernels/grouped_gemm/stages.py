@@ -6,9 +6,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from dsv4_cute.kernels.common.integers import divide
-from dsv4_cute.kernels.common.ptx.barriers import arrive_once, arrive_once_expecting
-from dsv4_cute.kernels.common.ptx.scheduling import computed_once
+from dsv4_cute.kernels.common.pipeline import Pipeline, barrier_at
+from dsv4_cute.kernels.common.ptx.scheduling import uniform
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
 from dsv4_cute.kernels.grouped_gemm.tiling import HEADER_BYTES, Tiling
 
@@ -25,28 +24,19 @@ class Tile(NamedTuple):
     slabs: Int32  # fewer than the plan's at the edge of N, and in a last wave that is spread over more blocks
 
 
-class Stages:
-    """Addresses in the block's shared memory, which holds nothing but the pipeline."""
+class Stages(Pipeline):
+    """The pipeline, with the addresses that `Tiling` lays out."""
 
     def __init__(self, tiling: Tiling) -> None:
+        super().__init__(tiling.stages, lambda index: barrier_at(self._at(tiling.barriers_at + index * 8)))
         self.tiling = tiling
 
     def find_start(self) -> None:
         """First thing in the kernel."""
-        self._start = computed_once(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
+        self._start = uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
 
     def _at(self, offset: Any) -> Int32:
         return self._start + offset
-
-    def _barrier(self, index: Any) -> cute.Pointer:
-        address = self._at(self.tiling.barriers_at + index * 8)
-        return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=8)
-
-    def full(self, stage: Any) -> cute.Pointer:
-        return self._barrier(stage)
-
-    def empty(self, stage: Any) -> cute.Pointer:
-        return self._barrier(self.tiling.stages + stage)
 
     def maxima_full(self, buffer: Any) -> cute.Pointer:
         return self._barrier(2 * self.tiling.stages + buffer)
@@ -65,23 +55,6 @@ class Stages:
         t = self.tiling
         return self._at(t.row_scales_at + (serial & (t.scale_slots - 1)) * t.scale_slot_bytes)
 
-    def place(self, count: Int32) -> tuple[Int32, Int32]:
-        """The stage and the phase that the pipeline is at after `count` stages."""
-        phases = divide(count, self.tiling.stages)
-        return count - phases * self.tiling.stages, phases & 1
-
-    def advance(self, stage: Int32, phase: Int32) -> tuple[Int32, Int32]:
-        wraps = stage == self.tiling.stages - 1
-        return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), phase ^ Int32(wraps)
-
-    def wait_empty(self, stage: Int32, phase: Int32) -> None:
-        cute.arch.mbarrier_wait(self.empty(stage), phase ^ 1)
-
-    def publish(self, stage: Int32, nbytes: Int32) -> None:
-        """Once for each producer warp, after its stores and after starting copies of `nbytes` bytes."""
-        cute.arch.sync_warp()
-        arrive_once_expecting(self.full(stage).toint(), nbytes)
-
     @cute.jit
     def write_header(self, stage: Int32, tile: Tile, warp: Int32) -> None:
         if (warp == 0) & (cute.arch.lane_idx() == 0):
@@ -89,11 +62,3 @@ class Stages:
 
     def read_header(self, stage: Int32) -> Tile:
         return Tile(*load_shared(self._at(self.tiling.headers_at + stage * HEADER_BYTES), 4))
-
-    def wait_full(self, stage: Int32, phase: Int32) -> None:
-        cute.arch.mbarrier_wait(self.full(stage), phase)
-
-    def release(self, stage: Int32) -> None:
-        """Once for each consumer warp, when it no longer reads the stage."""
-        cute.arch.sync_warp()
-        arrive_once(self.empty(stage).toint())

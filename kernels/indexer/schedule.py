@@ -14,6 +14,8 @@ from cutlass import Boolean, Int32, Int64
 from dsv4_cute.kernels.common.integers import split_index
 from dsv4_cute.kernels.common.ptx.barriers import any_in_block
 from dsv4_cute.kernels.common.ptx.global_memory import load_entry
+from dsv4_cute.kernels.common.ptx.scheduling import uniform
+from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
 from dsv4_cute.kernels.indexer.geometry import MAX_KEYS, PAGE_KEYS
 
 _TILE_SHIFT = PAGE_KEYS.bit_length() - 1
@@ -58,14 +60,6 @@ class Share(NamedTuple):
     group: Int32
     skip: Int32
     left: Int32
-
-
-def uniform(value: Int32) -> Int32:
-    """A value that all lanes share, moved to a uniform register, where loops and wgmma descriptors cost far less.
-
-    ptxas drops `make_warp_uniform` of a value that it knows to be shared, and then leaves it in a lane's register.
-    """
-    return cute.arch.shuffle_sync(value + cute.arch.lane_idx(), 0)
 
 
 def visible_columns(ranges: Ranges, row: Int32) -> tuple[Int32, Int32]:
@@ -136,11 +130,7 @@ def _find_share(spans: Spans, groups: Groups) -> Share:
     own = Int32(0)
     for group in cutlass.range(lane * run, cutlass.min(lane * run + run, groups.number), unroll=1):
         own += spans.costs[group]
-    through = own
-    for bit in cutlass.range_constexpr(5):
-        earlier = cute.arch.shuffle_sync_up(through, 1 << bit, mask_and_clamp=0)
-        if lane >= 1 << bit:
-            through += earlier
+    through = warp_scan(own)
 
     share, extra = split_index(cute.arch.shuffle_sync(through, 31), cute.arch.grid_dim()[0])
     block = cute.arch.block_idx()[0]

@@ -1,7 +1,7 @@
 """The indexer's score kernel, all but its matrix instruction: score[t, s] = Σ_h w[t, h] relu(q[t, h] · key[s]).
 
 A tile of 64 keys is the M side of a product, and queries x heads the N side, so a thread adds up most heads by itself.
-One warp streams tiles into a ring in shared memory, and the warpgroups multiply them by queries that stay there.
+One warp streams tiles into a pipeline of stages, and the warpgroups multiply them by queries that stay there.
 Whole tiles are stored: columns outside a query's own range may hold anything afterwards.
 """
 
@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float8E4M3FN, Float32, Int32, Int64, Uint8
+from cutlass import Float8E4M3FN, Float32, Int32, Int64, Uint8, Uint32
 from cutlass.cute.nvgpu import cpasync
 from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
+from dsv4_cute.kernels.common.pipeline import Pipeline
 from dsv4_cute.kernels.common.ptx.async_copy import cache_policy, prefetch_bytes
 from dsv4_cute.kernels.common.ptx.global_memory import load_entry, prefetch
 from dsv4_cute.kernels.indexer import heads as summing
@@ -43,21 +44,12 @@ class Inputs(NamedTuple):
     q_scales: Int64  # the address of (T, heads) floats, or 0
 
 
-class Ring(NamedTuple):
-    """The barriers of a ring of stages: the producer fills a stage, and each warp that reads it hands it back."""
-
-    full: cute.Pointer
-    empty: cute.Pointer
-
-
 class Shared(NamedTuple):
     q: cute.Tensor  # (columns, 128, query stage x query sets)
     keys: cute.Tensor  # (64, 128, stage)
     key_scales: cute.Tensor  # (64, stage)
     page_exists: cute.Tensor  # (stage,)
     spans: Spans
-    q_ring: Ring
-    key_ring: Ring
 
 
 def _swizzle() -> cute.Swizzle:
@@ -163,11 +155,9 @@ class ScoreKernel:
         warp = cute.arch.make_warp_uniform(thread) >> 5
         shared = self.allocate()
         if thread < self.stages:
-            cute.arch.mbarrier_init(shared.key_ring.full + thread, 1)
-            cute.arch.mbarrier_init(shared.key_ring.empty + thread, 4 * self.query_sets)
+            self.key_pipeline.initialize(thread, producers=1, consumers=4 * self.query_sets)
         if thread < self.q_stages:
-            cute.arch.mbarrier_init(shared.q_ring.full + thread, 1)
-            cute.arch.mbarrier_init(shared.q_ring.empty + thread, 4 * self.warpgroups)
+            self.q_pipeline.initialize(thread, producers=1, consumers=4 * self.warpgroups)
         cute.arch.mbarrier_init_fence()
         if warp == 4 * self.warpgroups:
             cpasync.prefetch_descriptor(inputs.q.atom)
@@ -212,15 +202,19 @@ class ScoreKernel:
         def array(dtype: Any, *shape: int) -> cute.Tensor:
             return smem.allocate_tensor(dtype, cute.make_layout(shape), 128)
 
-        return Shared(
+        def pipeline(stages: int) -> Pipeline:
+            barriers = smem.allocate_array(Int64, 2 * stages)
+            return Pipeline(stages, lambda index: barriers + index)
+
+        shared = Shared(
             q=rows(self.width, HEAD_DIM, self.q_stages * self.query_sets),
             keys=rows(PAGE_KEYS, HEAD_DIM, self.stages),
             key_scales=array(Float32, PAGE_KEYS, self.stages),
             page_exists=array(Int32, self.stages),
             spans=Spans(array(Int32, MAX_GROUPS), array(Int32, MAX_GROUPS)),
-            q_ring=Ring(*(smem.allocate_array(Int64, self.q_stages) for _ in range(2))),
-            key_ring=Ring(*(smem.allocate_array(Int64, self.stages) for _ in range(2))),
         )
+        self.q_pipeline, self.key_pipeline = pipeline(self.q_stages), pipeline(self.stages)
+        return shared
 
     @cute.jit
     def prefetch_pages(self, inputs: Inputs, shared: Shared, groups: Groups, share: Share) -> None:
@@ -255,16 +249,18 @@ class ScoreKernel:
         weight = first_row * self.heads + 32 * cute.arch.lane_idx()  # a cache line for each lane
         end = cutlass.min(first_row + self.group_rows, inputs.weights.shape[0]) * self.heads
         prefetch(inputs.weights.iterator + weight, weight < end)
-        stage, phase = _place(segment, self.q_stages)
-        cute.arch.mbarrier_wait(shared.q_ring.empty + stage, phase ^ 1)
+        stage, phase = self.q_pipeline.place(segment)
+        self.q_pipeline.wait_empty(stage, phase)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(shared.q_ring.full + stage, self.group_rows * self.heads * HEAD_DIM)
+            cute.arch.mbarrier_arrive_and_expect_tx(
+                self.q_pipeline.full(stage), self.group_rows * self.heads * HEAD_DIM
+            )
         layout, bundles = self.bundle_layout(), self.query_sets * self.columns.bundles
         q = cute.domain_offset((0, first_row * (self.heads // self.columns.run), 0, 0), inputs.q.tiles)
         for i in cutlass.range_constexpr(bundles):
             source = cute.local_tile(q, layout.shape, (0, i, 0, 0))
             slot = cute.make_tensor(shared.q.iterator + (stage * bundles + i) * cute.size(layout), layout)
-            _copy_tile(inputs.q.atom, source, slot, shared.q_ring.full + stage, cache_policy(keep=1))
+            _copy_tile(inputs.q.atom, source, slot, self.q_pipeline.full(stage), cache_policy(keep=1))
 
     @cute.jit
     def load_pages(
@@ -288,9 +284,9 @@ class ScoreKernel:
 
     @cute.jit
     def load_keys(self, inputs: Inputs, shared: Shared, tile: Int32, count: Int32) -> None:
-        stage, phase = _place(count, self.stages)
-        full = shared.key_ring.full + stage
-        cute.arch.mbarrier_wait(shared.key_ring.empty + stage, phase ^ 1)
+        stage, phase = self.key_pipeline.place(count)
+        full = self.key_pipeline.full(stage)
+        self.key_pipeline.wait_empty(stage, phase)
         if cutlass.const_expr(self.paged):
             exists = Int32((tile >= 0) & (tile < inputs.pages.shape[0]))
             keys, scales = inputs.keys.tiles[None, None, tile * exists], inputs.key_scales.tiles[None, tile * exists]
@@ -319,13 +315,13 @@ class ScoreKernel:
                 first_row += query_set * self.columns.queries
                 weights = self.load_weights(inputs, first_row, end_row)
                 rows = summing.own_rows(self.columns, scores, first_row, end_row)
-                stage, phase = _place(segment, self.q_stages)
-                cute.arch.mbarrier_wait(shared.q_ring.full + stage, phase)
+                stage, phase = self.q_pipeline.place(segment)
+                self.q_pipeline.wait_full(stage, phase)
                 q = shared.q[None, None, stage * self.query_sets + query_set]
-                own_first, _ = _place(team + count * (self.teams - 1), self.teams)  # (team - count) mod teams
+                own_first = Int32(Uint32(team + count * (self.teams - 1)) % self.teams)  # (team - count) mod teams
                 for i in cutlass.range(own_first, tiles, self.teams, unroll=1):
                     self.consume_tile(shared, q, weights, rows, first_tile + i, count + i)
-                _hand_back(shared.q_ring.empty + stage)
+                self.q_pipeline.release(stage)
                 count, segment = count + tiles, segment + 1
 
     @cute.jit
@@ -339,12 +335,12 @@ class ScoreKernel:
     def consume_tile(
         self, shared: Shared, q: cute.Tensor, weights: cute.Tensor, rows: list[OutputRow], tile: Int32, count: Int32
     ) -> None:
-        stage, phase = _place(count, self.stages)
-        cute.arch.mbarrier_wait(shared.key_ring.full + stage, phase)
+        stage, phase = self.key_pipeline.place(count)
+        self.key_pipeline.wait_full(stage, phase)
         scales = [shared.key_scales[key, stage] for key in summing.own_keys(self.columns)]
         exists = shared.page_exists[stage] != 0 if self.paged else cutlass.Boolean(True)
         sums = summing.sum_heads(self.columns, self.multiply(shared.keys[None, None, stage], q), weights)
-        _hand_back(shared.key_ring.empty + stage)
+        self.key_pipeline.release(stage)
         summing.store_scores(rows, tile * PAGE_KEYS, sums, scales, exists)
 
 
@@ -357,16 +353,3 @@ def _copy_tile(atom: cute.CopyAtom, source: cute.Tensor, slot: cute.Tensor, full
     as_one_mode = (cute.group_modes(tile, 0, cute.rank(tile)) for tile in (slot, source))
     to, origin = cpasync.tma_partition(atom, 0, cute.make_layout(1), *as_one_mode)
     cute.copy(atom, origin, to, tma_bar_ptr=full, cache_policy=policy)
-
-
-def _place(count: Int32, stages: int) -> tuple[Int32, Int32]:
-    """The stage of a ring that the pipeline's count stands for, and the phase of its barriers."""
-    count = cutlass.Uint32(count)
-    return Int32(count % stages), Int32(count // stages % 2)
-
-
-@cute.jit
-def _hand_back(empty: cute.Pointer) -> None:
-    cute.arch.sync_warp()
-    with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive(empty)

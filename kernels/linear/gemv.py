@@ -198,7 +198,7 @@ class Fp8Gemv:
         thread, groups = cute.arch.thread_idx()[0], source.values.shape[1] // GROUP
         if (source.block_scales.shape[0] > 0) & (thread < self.k_warps) & (group + thread < groups):
             scale = source.block_scales.iterator + (first_row // GROUP * groups + group + thread)
-            copy_4_bytes(staged.block_scales[None, stage].iterator + thread, scale)
+            copy_4_bytes((staged.block_scales[None, stage].iterator + thread).toint(), scale.toint())
         cute.arch.cp_async_commit_group()
 
     @cute.jit
@@ -215,7 +215,7 @@ class Fp8Gemv:
         slot = to[None, swizzled((chunk // chunks * rows + row) * chunks + chunk % chunks, group_bytes)].iterator
         for down in range_constexpr(0, rows, self.threads // across):
             if (row < cutlass.min(rows, source.shape[0] - first) - down) & (column < source.shape[1]):
-                copy_16_bytes(slot + down * chunks * 4, at)
+                copy_16_bytes((slot + down * chunks * 4).toint(), at.toint())
             at += source.stride[0] * (self.threads // across)
 
     @cute.jit
@@ -224,7 +224,7 @@ class Fp8Gemv:
         row, k_warp = thread // self.k_warps, thread % self.k_warps
         at = source.iterator + (Int64(first + row) * source.shape[1] + k_warp) + group
         if (row < cutlass.min(rows, source.shape[0] - first)) & (group + k_warp < source.shape[1]):
-            copy_4_bytes(to.iterator + (k_warp * rows + row), at)
+            copy_4_bytes((to.iterator + (k_warp * rows + row)).toint(), at.toint())
 
     def multiply(
         self,

@@ -16,6 +16,7 @@ from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.ptx.convert import to_bf16_pair
 from dsv4_cute.kernels.common.ptx.global_memory import store_words
 from dsv4_cute.kernels.common.ptx.shared_memory import count_in_shared
+from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, store_run, widen
 from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, local_experts, prefetch_map
@@ -170,11 +171,7 @@ class Permute:
         before = [counts[first + i, 0] for i in range(each)]
         totals = [before[i] + counts[first + i, 1] for i in range(each)]
         own_total = sum(totals)
-        running = own_total
-        for bit in cutlass.range_constexpr(5):
-            below = cute.arch.shuffle_sync_up(running, 1 << bit, mask_and_clamp=0)
-            if lane >= 1 << bit:
-                running += below
+        running = warp_scan(own_total)
         if lane == LANES - 1:
             warp_totals[warp] = running
         cute.arch.sync_threads()

@@ -23,6 +23,7 @@ from dsv4_cute.kernels.common.ptx.global_memory import stream_words
 from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
 from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, store_shared
+from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, keep_loads_together, widen
 from dsv4_cute.kernels.grouped_gemm.decode import bf16_scale_pair, decode_to_bf16, decode_to_fp8, fp8_level
@@ -111,11 +112,7 @@ class SmallBatchGemm:
                 cute.arch.atomic_or(bitmap.iterator + (expert >> 5), Int32(1) << (expert & 31), scope="cta")
         cute.arch.sync_warp()
         word = bitmap[lane]
-        through = Int32(cute.arch.popc(word))
-        for bit in cutlass.range_constexpr(5):
-            below = cute.arch.shuffle_sync_up(through, 1 << bit, mask_and_clamp=0)
-            if lane >= 1 << bit:
-                through += below
+        through = warp_scan(Int32(cute.arch.popc(word)))
         for expert in own:
             from_here = cute.arch.shuffle_sync(word, expert >> 5) & (Int32(-1) << (expert & 31))
             rank = cute.arch.shuffle_sync(through, expert >> 5) - Int32(cute.arch.popc(from_here))

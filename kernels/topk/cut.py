@@ -6,7 +6,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from dsv4_cute.kernels.topk import ptx
+from dsv4_cute.kernels.common.ptx.barriers import send_word
+from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
 from dsv4_cute.kernels.topk.geometry import MAX_CLUSTER
 
 # A mailbox and a barrier for each kind of message. Using them in turn makes reuse safe: a block sends one kind again
@@ -49,7 +50,7 @@ def _gather(team: Team, kind: cutlass.Constexpr, attempt: Int32, word: Int32, la
     for pair in cutlass.range(team.blocks >> 1, unroll=1):
         for i in cutlass.range_constexpr(2):
             message = Int32(cutlass.select_(2 * pair + i > team.rank, later_word, word))
-            ptx.send(message, mailbox + team.rank * 32 + lane, barrier, 2 * pair + i)
+            send_word((mailbox + team.rank * 32 + lane).toint(), message, barrier.toint(), 2 * pair + i)
     if lane == 0:
         cute.arch.mbarrier_arrive_and_expect_tx(barrier, team.blocks * 128)
     cute.arch.mbarrier_wait(barrier, attempt & 1)
@@ -77,7 +78,7 @@ def _descend(team: Team, kind: cutlass.Constexpr, attempt: Int32, own: Int32, wa
         counts = _gather(team, kind, attempt, capped, capped * 0x10001)
         both = _tree_sum([counts[block, lane] * Int32(block < team.blocks) for block in range(MAX_CLUSTER)])
         total, earlier = both & 0xFFFF, both >> 16 & 0xFFFF
-    running = ptx.warp_prefix_sum(total)
+    running = warp_scan(total)
     found = cute.arch.popc(cute.arch.vote_ballot_sync((running < wanted) & (lane < 31)))
     above, within = cute.arch.shuffle_sync(running - total, found), cute.arch.shuffle_sync(total, found)
     earlier_above = cute.arch.warp_redux_sync(earlier * Int32(lane < found), "add")

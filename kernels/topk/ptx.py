@@ -73,14 +73,6 @@ def high_product(a: Int32, b: Int32) -> Int32:
     return pure("mul.hi.u32 $0, $1, $2;", Int32, a, b)
 
 
-def warp_prefix_sum(value: Int32) -> Int32:
-    """The sum over this lane and all lower lanes."""
-    text = "{{.reg .pred exists; shfl.sync.up.b32 $0|exists, $1, {}, 0, -1; selp.b32 $0, $0, 0, exists;}}"
-    for distances in (1, 2, 3), (4, 8, 12), (16,):  # three rounds of independent shuffles are quicker than five of one
-        value = sum((effect(text.format(distance), value, results=[Int32]) for distance in distances), value)
-    return value
-
-
 def load_global(kind: Any, address: Int64) -> Any:
     return effect(f"ld.global.b{kind.width} $0, [$1];", address, results=[kind])
 
@@ -107,21 +99,6 @@ def load_word_if(pointer: cute.Pointer, wanted: Boolean, otherwise: int) -> Int3
     return effect(text, Int64(pointer.toint()), Int32(wanted), results=[Int32])
 
 
-def count(counter: cute.Pointer) -> None:
-    """Add one to a counter in shared memory. The hardware merges the lanes that name the same counter."""
-    effect("red.shared.add.u32 [$0], 1;", Int32(counter.toint()))
-
-
 def take_ticket(counter: cute.Pointer) -> Int32:
     """Add one to a counter in shared memory, and return what it held."""
     return effect("atom.shared.inc.u32 $0, [$1], 0x7FFFFFFF;", Int32(counter.toint()), results=[Int32])
-
-
-def send(value: Int32, to: cute.Pointer, barrier: cute.Pointer, block: Int32 | int) -> None:
-    """Store into the shared memory of a block of the cluster, and count 4 bytes on its `barrier`."""
-    text = """{
-        .reg .b32 to, barrier;
-        mapa.shared::cluster.u32 to, $0, $2; mapa.shared::cluster.u32 barrier, $1, $2;
-        st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], $3, [barrier];
-    }"""
-    effect(text, Int32(to.toint()), Int32(barrier.toint()), block, value)

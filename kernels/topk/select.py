@@ -17,7 +17,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from dsv4_cute.kernels.common import arguments as stand_in
-from dsv4_cute.kernels.common.ptx.barriers import any_in_block
+from dsv4_cute.kernels.common.ptx.barriers import any_in_block, send_word
+from dsv4_cute.kernels.common.ptx.shared_memory import count_in_shared
+from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
 from dsv4_cute.kernels.topk import bins as binning
 from dsv4_cute.kernels.topk import cut as cutting
 from dsv4_cute.kernels.topk import ptx
@@ -300,7 +302,7 @@ def count_bins(row: Row, share: Share, window: Window, scores: cute.Tensor, shar
         if chunk < share.end:
             binning.load_chunk(row, chunk, scores)  # in flight while this chunk is counted
         for slot in cutlass.range_constexpr(SLOTS):
-            ptx.count(shared.histogram.iterator + (bins[slot] - BIN_0))
+            count_in_shared(shared.histogram.iterator + (bins[slot] - BIN_0))
         if ordinal < share.kept:
             binning.pack_bins(bins, pairs)
             cute.autovec_copy(pairs, _kept_bins(share, ordinal))
@@ -341,7 +343,7 @@ def zoom_into_cut(row: Row, share: Share, team: Team, window: Window, cut: Cut, 
 def write_picks(row: Row, share: Share, team: Team, window: Window, cut: Cut, shared: Shared, output: Output) -> None:
     thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
     own = mark_picks(row, share, team, window, cut, shared)
-    running = ptx.warp_prefix_sum(own)
+    running = warp_scan(own)
     if lane == 31:
         shared.warp_results[share.warp] = running
     cute.arch.sync_threads()  # also completes the contenders of a block that is alone
@@ -419,7 +421,7 @@ def hand_in_contenders(marks: Int32, chunk: Int32, team: Team, cut: Cut, shared:
         bit = ptx.highest_bit(left)
         if team.blocks > 1:
             to = shared.contenders.iterator + (cut.earlier_contenders + entry)
-            ptx.send(binning.place_of(chunk) + bit, to, team.barriers + CONTENDERS_BARRIER, 0)
+            send_word(to.toint(), binning.place_of(chunk) + bit, (team.barriers + CONTENDERS_BARRIER).toint(), 0)
         else:
             shared.contenders[entry] = binning.place_of(chunk) + bit
         left ^= Int32(1) << bit

@@ -52,6 +52,8 @@ def faults_of(binary, *, fixed_shared_memory=True):
         faults.append(f"{count} stores to local memory")
     if is_wgmma_serialized(instructions):
         faults.append("serialized wgmma")
+    if b"__cuda_syscall" in binary:  # the driver then reserves a stack for every thread that the GPU can hold
+        faults.append("a system call")
     if fixed_shared_memory and _OVERSIZED_LAUNCH in binary:
         faults.append("too much shared memory")
     return faults

@@ -1,4 +1,4 @@
-"""Copies from global to shared memory that bypass the registers. `cp_async_commit_group` closes a batch."""
+"""Copies from global to shared memory that bypass the registers: `cp.async` by each lane, and bulk copies by TMA."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from cutlass import Int32, Int64
 from dsv4_cute.kernels.common.ptx.inline import effect, pure
 
 
-def copy_16_bytes(shared: cute.Pointer, source: cute.Pointer) -> None:
+def copy_16_bytes(to: Int32, source: Int64) -> None:
     """For streaming along a row: skips L1, and has L2 fetch the 256 bytes around the source."""
-    effect("cp.async.cg.shared.global.L2::256B [$0], [$1], 16;", shared.toint(), source.toint())
+    effect("cp.async.cg.shared.global.L2::256B [$0], [$1], 16;", to, source)
 
 
-def copy_4_bytes(shared: cute.Pointer, source: cute.Pointer) -> None:
-    effect("cp.async.ca.shared.global [$0], [$1], 4;", shared.toint(), source.toint())
+def copy_4_bytes(to: Int32, source: Int64) -> None:
+    effect("cp.async.ca.shared.global [$0], [$1], 4;", to, source)
 
 
 def copy_or_clear(to: Int32, source: cute.Pointer, valid: Any) -> None:
@@ -38,17 +38,13 @@ def cache_policy(keep: Any) -> Any:
 
 def copy_bulk(to: Any, source: Any, count: Any, barrier: Any, policy: Any) -> None:
     """For a whole warp: copy `count` bytes from global memory, once, and count them on `barrier`."""
-    copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+    # Not `shared::cluster`: on sm_120a that becomes a system call, for which the driver gives every thread a stack.
+    copy = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
     effect(f"{{.reg .pred p; elect.sync _|p, -1; @p {copy}}}", to, source, count, barrier, policy)
 
 
-def copy_word(to: Any, source: Any) -> None:
-    """Start this lane's copy of 4 bytes from global memory."""
-    effect("cp.async.ca.shared.global [$0], [$1], 4;", to, source)
-
-
-def hold_until_words_arrive(barrier: Any) -> None:
-    """Keep the barrier's phase open until this lane's earlier copies of words are done. It is no arrival itself."""
+def hold_until_copies_arrive(barrier: Any) -> None:
+    """Keep the barrier's phase open until this lane's earlier `cp.async` copies are done. It is no arrival itself."""
     effect("cp.async.mbarrier.arrive.shared.b64 [$0];", barrier)
 
 

@@ -18,7 +18,7 @@ def arrive_once_expecting(barrier: Any, count: Any) -> None:
 
 
 def send_word(address: Any, value: Any, barrier: Any, block: Any) -> None:
-    """Store an fp32 in another block of the cluster, and count its 4 bytes on that block's `barrier`."""
+    """Store a word in another block of the cluster, and count its 4 bytes on that block's `barrier`."""
     text = (
         "{.reg .b32 to, barrier, bits; mapa.shared::cluster.u32 to, $0, $3; mapa.shared::cluster.u32 barrier, $2, $3; "
         "mov.b32 bits, $1; st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], bits, [barrier];}"

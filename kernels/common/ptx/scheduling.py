@@ -18,6 +18,10 @@ def late_zero() -> Float32:
     return effect("mov.b32 $0, 0;", results=[Float32])
 
 
-def computed_once(value: Int32) -> Int32:
-    """A value that the whole warp has, hidden from ptxas: that would rather derive it again in each pass of a loop."""
+def uniform(value: Int32) -> Int32:
+    """A value that all lanes share, computed once and kept in a uniform register.
+
+    Loops and wgmma descriptors cost far less there. `make_warp_uniform` will not do: ptxas drops it for a value that it
+    knows to be shared, and then leaves that in a lane's register, or derives it again in each pass of a loop.
+    """
     return cute.arch.shuffle_sync(value + cute.arch.lane_idx(), 0)
