@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import dsv4_cute
+
 pytestmark = pytest.mark.compiler  # without a GPU the demo compiles a kernel
 ROOT = Path(__file__).parent.parent
 # The dependencies and setuptools come from the test environment, so nothing is downloaded.
@@ -73,6 +75,10 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     packages = "dsv4_cute", "_dsv4_cute_plugins"
     assert names == {f"{package}/{name}" for package in packages for name in files_under(ROOT / "src" / package)}
     assert {"dsv4_cute/py.typed", "dsv4_cute/kernels/moe/__init__.py", "dsv4_cute/manifests/v4-pro.toml"} <= names
+
+
+def test_the_wheel_has_the_packages_version(wheel):
+    assert wheel.name.startswith(f"dsv4_cute-{dsv4_cute.__version__}-")
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -22,6 +22,8 @@ from dsv4_cute.ops.quantize.swizzle import swizzle_scales, unswizzle_scales
 from dsv4_cute.ops.topk.api import topk_indices
 from dsv4_cute.warming.warm import warmup
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here
+
 __all__: list[str] = [
     "Experts",
     "Fp8Tensor",

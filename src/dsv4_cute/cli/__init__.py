@@ -11,10 +11,10 @@ from typing import Annotated
 
 import typer
 
+from dsv4_cute import __version__
 from dsv4_cute.cli import cache, check, demo, warmup
 from dsv4_cute.jit.cache import log
 from dsv4_cute.jit.errors import InvalidSpec
-from dsv4_cute.jit.toolchain import installed_version
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(demo.demo)
@@ -28,7 +28,7 @@ for command in *app.registered_commands, *cache.app.registered_commands:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(installed_version("dsv4-cute") or "unknown")
+        print(__version__)
         raise typer.Exit
 
 

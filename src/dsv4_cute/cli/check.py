@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from dsv4_cute import __version__
 from dsv4_cute.cli.options import Compute, Jobs
 from dsv4_cute.cli.output import AsJson, print_json, print_table
 from dsv4_cute.jit import KernelSpec, cache, gpu_of
@@ -52,7 +53,8 @@ def check(
 
 def _facts(device: torch.device | None) -> dict[str, str | None]:
     return {
-        **{name: installed_version(name) for name in ("dsv4-cute", "nvidia-cutlass-dsl", "apache-tvm-ffi")},
+        "dsv4-cute": __version__,
+        **{name: installed_version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")},
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "python": platform.python_version(),
