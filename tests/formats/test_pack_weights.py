@@ -83,6 +83,10 @@ def test_a_bad_global_scale_is_named(value):
         (lambda: pack_weights(ones("mxfp4", 2, 16, "cpu"), bias=torch.ones(16)), ValueError, r"bias .* \(2, 16\)"),
         (lambda: SwiGLU(0.0), ValueError, "None for no limit"),
         (lambda: SwiGLU(torch.nan), ValueError, "limit"),
+        (lambda: SwiGLU(1e39), ValueError, r"limit must be within fp32's range.* 1e\+39"),
+        (lambda: SwiGLU(10**400), ValueError, "limit must be within fp32's range"),
+        (lambda: SwiGLU(alpha=-1e39), ValueError, "alpha must be within fp32's range"),
+        (lambda: SwiGLU(up_offset=1e39), ValueError, "up_offset must be within fp32's range"),
         (lambda: SwiGLU(alpha="1"), TypeError, "alpha"),
     ],
 )

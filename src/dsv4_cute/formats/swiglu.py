@@ -4,6 +4,8 @@ import functools
 import math
 from dataclasses import dataclass
 
+_FP32_MAX = (2 - 2.0**-23) * 2.0**127
+
 
 @dataclass(frozen=True)
 class SwiGLU:
@@ -29,7 +31,7 @@ class SwiGLU:
 
 @dataclass(frozen=True)
 class SplitLimitSwiGLU(SwiGLU):
-    """Private, for `compat`: the gate has a limit of its own, and `limit` is up's alone."""
+    """Private, for a limit that comes after SiLU: the gate has a limit of its own, and `limit` is up's alone."""
 
     gate_limit: float = math.inf
 
@@ -43,6 +45,8 @@ def limits_of(swiglu: SwiGLU) -> tuple[float, float]:
 def _check_number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, but is a {type(value).__name__}")
+    if _FP32_MAX < abs(value) < math.inf:
+        raise ValueError(f"{name} must be within fp32's range, in which the kernels compute, but is {value}")
 
 
 def swiglu_numbers(swiglu: SwiGLU | None) -> list[float]:
