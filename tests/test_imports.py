@@ -20,9 +20,10 @@ PACKAGE = Path(dsv4_cute.__file__).parent
 LAYERS = {
     "kernels": set(),
     "checks": set(),
+    "torch_state": set(),
     "jit": {"kernels"},
-    "formats": {"checks", "kernels"},
-    "ops": {"checks", "formats", "jit", "kernels"},
+    "formats": {"checks", "kernels", "torch_state"},
+    "ops": {"checks", "formats", "jit", "kernels", "torch_state"},
 }
 PUBLIC_NAMES = """
     Experts Fp8Tensor Fp8Weight MoeLayer Mxfp4Tensor Nvfp4Tensor PackedWeights SwiGLU

@@ -14,6 +14,7 @@ from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
 from dsv4_cute.kernels.fp4_gemm import layout as fp4_tiles
 from dsv4_cute.kernels.grouped_gemm.layout import K_TILE, K_TILE_BYTES, SLAB_COLUMNS
 from dsv4_cute.kernels.grouped_gemm.tiling import MAX_EXPERTS
+from dsv4_cute.torch_state import plain_torch
 
 Fp4Tensor = Nvfp4Tensor | Mxfp4Tensor
 
@@ -122,7 +123,7 @@ def pack_weights(weights: Fp4Tensor, *, bias: torch.Tensor | None = None, comput
     return pack_experts(_pieces_of(weights, bias), shape[0], compute=compute, device=weights.device)
 
 
-@torch.no_grad()
+@plain_torch()  # `pieces` may be a generator, whose torch code then runs in here too
 def pack_experts(
     pieces: Iterable[tuple[Fp4Tensor, torch.Tensor | None]],
     count: int,
@@ -184,6 +185,7 @@ def checked_update(
     return updates
 
 
+@plain_torch()
 @torch.inference_mode()  # only here may weights that were packed in inference mode be written
 def write_update(packed: PackedWeights, updates: list[ExpertUpdate]) -> None:
     """The half of `update` that writes. One expert at a time comes to the device, which bounds the scratch memory."""

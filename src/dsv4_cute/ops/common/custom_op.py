@@ -1,27 +1,95 @@
-"""Operations as single nodes for `torch.compile`."""
+"""What makes the body of an operation behave like one of torch's own, on both devices and under `torch.compile`.
+
+A body takes tensors and plain values by position, and writes its results into the tensors named in `mutates`. It learns
+nothing of autograd: hand it the caller's tensors as they are, without `detach`.
+"""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, TypeVarTuple
 
 import torch
 
-P = ParamSpec("P")
+from dsv4_cute.torch_state import detached, plain_torch
+
+Arguments = TypeVarTuple("Arguments")
+
+# `torch.autograd.graph.increment_version` at half its host time. It passes over inference tensors, which have none.
+_increment_versions = torch._C._increment_version
 
 
-def opaque(name: str, mutates: tuple[str, ...]) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Make a function one node for `torch.compile`, while eager calls skip the dispatcher's host time.
+def opaque(
+    name: str, mutates: tuple[str, ...]
+) -> Callable[[Callable[[*Arguments], None]], Callable[[*Arguments], None]]:
+    """`eager`, and one node for `torch.compile`. Eager calls skip the dispatcher's host time."""
 
-    The function takes annotated tensors and plain values, and writes its results into those named in `mutates`.
-    """
+    def decorate(body: Callable[[*Arguments], None]) -> Callable[[*Arguments], None]:
+        run = eager(mutates)(body)
+        operator = torch.library.custom_op(f"dsv4_cute::{name}", run, mutates_args=mutates)
 
-    def decorate(function: Callable[P, None]) -> Callable[P, None]:
-        operator = torch.library.custom_op(f"dsv4_cute::{name}", function, mutates_args=mutates)
-
-        @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> None:
-            (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+        @functools.wraps(body)
+        def call(*arguments: *Arguments) -> None:
+            if torch.compiler.is_compiling():
+                operator(*_without_gradients(arguments))
+            else:
+                run(*arguments)
 
         return call
 
     return decorate
+
+
+def eager(mutates: tuple[str, ...]) -> Callable[[Callable[[*Arguments], None]], Callable[[*Arguments], None]]:
+    """Shield a body from torch's state, and tell torch what it has written.
+
+    Gradients are cut, with a warning. The mutated tensors' versions rise, although a kernel writes behind torch's back,
+    and they may be inference tensors. On the CPU the body runs under `plain_torch`. Tensors are found by the body's
+    annotations, so that a call looks at nothing else: this lies on the path of every launch.
+    """
+
+    def decorate(body: Callable[[*Arguments], None]) -> Callable[[*Arguments], None]:
+        parameters = inspect.signature(body).parameters
+        types = [parameter.annotation for parameter in parameters.values()]
+        tensors = [place for place, type in enumerate(types) if type in (torch.Tensor, torch.Tensor | None)]
+        lists = [place for place, type in enumerate(types) if type == list[torch.Tensor]]
+        mutated = [list(parameters).index(name) for name in mutates]
+        device_place = types.index(torch.Tensor)
+
+        @functools.wraps(body)
+        def run(*arguments: Any) -> None:
+            # Plain loops: generators would double the host time.
+            for place in tensors:
+                if arguments[place] is not None and arguments[place].requires_grad:
+                    arguments = _without_gradients(arguments)
+            for place in lists:
+                for tensor in arguments[place]:
+                    if tensor.requires_grad:
+                        arguments = _without_gradients(arguments)
+                        break
+            written, writes_inference_tensor = [], False
+            for place in mutated:
+                if (tensor := arguments[place]) is not None:
+                    written.append(tensor)
+                    writes_inference_tensor |= tensor.is_inference()
+
+            # Only in inference mode may torch write to any tensor, as the references and the copies into views must.
+            if arguments[device_place].is_cpu:
+                with plain_torch(), torch.inference_mode():
+                    body(*arguments)
+            elif writes_inference_tensor and not torch.is_inference_mode_enabled():
+                with torch.inference_mode():
+                    body(*arguments)
+            else:
+                body(*arguments)
+            _increment_versions(written)
+
+        return run
+
+    return decorate
+
+
+def _without_gradients(arguments: Any) -> Any:
+    if type(arguments) in (list, tuple):
+        return type(arguments)([_without_gradients(each) for each in arguments])
+    return detached(arguments) if isinstance(arguments, torch.Tensor) else arguments

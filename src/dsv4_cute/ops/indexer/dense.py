@@ -26,6 +26,7 @@ from dsv4_cute.ops.indexer.launch import (
 )
 from dsv4_cute.ops.topk.api import MAX_K, check_k, launch_topk
 from dsv4_cute.ops.topk.reference import topk_indices as reference_topk
+from dsv4_cute.torch_state import as_bytes
 
 MIN_WORKSPACE_BYTES = 128 * 1024  # one query with all its copies, its winners, and some thousands of scores
 _GROUP_ROWS = 8  # with fewer queries in a chunk, the score kernel multiplies padding
@@ -50,7 +51,7 @@ def indexer_scores(
     """
     rows = _check(q, keys, weights, starts, ends)
     out = result(out, (rows, keys.shape[0]), torch.float32, q.device)
-    _indexer_scores(bytes_if_fp8(q), keys.values.view(torch.uint8), keys.scales, weights, starts, ends, out)
+    _indexer_scores(bytes_if_fp8(q), as_bytes(keys.values), keys.scales, weights, starts, ends, out)
     return out
 
 
@@ -74,7 +75,7 @@ def indexer_topk(
     if max_workspace_bytes < MIN_WORKSPACE_BYTES:
         raise ValueError(f"max_workspace_bytes must be at least {MIN_WORKSPACE_BYTES}, but is {max_workspace_bytes}")
     out = result(out, (rows, k), torch.int32, q.device)
-    values = keys.values.view(torch.uint8)
+    values = as_bytes(keys.values)
     _indexer_topk(bytes_if_fp8(q), values, keys.scales, weights, starts, ends, sorted, max_workspace_bytes, out)
     return out
 
@@ -115,7 +116,7 @@ def _indexer_scores(
     if out.numel() == 0:
         return
     if q.device.type == "cpu":
-        out.copy_(reference.indexer_scores(q.detach(), values, scales.detach()[:, 0], weights.detach(), starts, ends))
+        out.copy_(reference.indexer_scores(q, values, scales[:, 0], weights, starts, ends))
         return
     scores = out if is_dense(out, 4) else out.new_empty(out.shape)
     _masked_scores(q, _ready_keys(values, scales), weights, scores, _ready_bound(starts), _ready_bound(ends), 0)
@@ -143,7 +144,7 @@ def _indexer_topk(
         step = max(budget // (4 * key_count), 1)
         for part in (slice(first, first + step) for first in range(0, rows, step)):
             low, high = (None if bound is None else bound[part] for bound in (starts, ends))
-            scores = reference.indexer_scores(q[part].detach(), values, scales.detach()[:, 0], weights[part].detach())
+            scores = reference.indexer_scores(q[part], values, scales[:, 0], weights[part])
             out[part] = reference_topk(scores, k, starts=low, ends=high, sorted=sorted)
         return
 

@@ -13,6 +13,7 @@ from dsv4_cute.ops.common.model import INDEXER_HEADS
 from dsv4_cute.ops.common.views import dense, is_dense
 from dsv4_cute.ops.quantize.api import quantize_fp8, quantize_fp8_kernels
 from dsv4_cute.ops.topk.api import topk_kernels
+from dsv4_cute.torch_state import as_bytes
 
 _WARPGROUPS = 2
 
@@ -49,7 +50,7 @@ def result(out: torch.Tensor | None, shape: tuple[int, int], dtype: torch.dtype,
 
 
 def bytes_if_fp8(q: torch.Tensor) -> torch.Tensor:
-    return q.view(torch.uint8) if q.dtype == torch.float8_e4m3fn else q
+    return as_bytes(q) if q.dtype == torch.float8_e4m3fn else q
 
 
 def as_int32(indices: torch.Tensor) -> torch.Tensor:

@@ -91,7 +91,7 @@ def _paged_indexer_topk(
         out.fill_(-1)
         return
     if q.device.type == "cpu":
-        out.copy_(reference.paged_indexer_topk(q.detach(), cache, weights.detach(), lengths, block_table, k, physical))
+        out.copy_(reference.paged_indexer_topk(q, cache, weights, lengths, block_table, k, physical))
         return
     table = as_int32(block_table)
     table = table if table.stride(1) == 1 else table.contiguous()
@@ -110,7 +110,7 @@ def _store_indexer_keys(cache: torch.Tensor, keys: torch.Tensor, slots: torch.Te
         return
     pages = _pages(cache)
     if cache.device.type == "cpu":
-        reference.store_indexer_keys(pages, keys.detach(), slots, power_of_two)
+        reference.store_indexer_keys(pages, keys, slots, power_of_two)
     else:
         jit.launch(
             _store_spec(slots.dtype),

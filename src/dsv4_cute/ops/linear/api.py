@@ -1,7 +1,6 @@
 """The FP8 projection, as for the output head, and the quantizer of its weights."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -30,7 +29,7 @@ def quantize_fp8_weight(w: torch.Tensor, *, residual: bool = False) -> Fp8Weight
     row_scales = w.new_empty((rows, 1), dtype=torch.float32)
     codes = w.new_empty((rows, columns // 2), dtype=torch.uint8) if residual else None
     steps = w.new_empty((rows, columns // FP8_GROUP), dtype=torch.float32) if residual else None
-    _quantize(w.detach(), values, row_scales, codes, steps)
+    _quantize(w, values, row_scales, codes, steps)
     return Fp8Weight(values, row_scales, residual=codes, residual_scales=steps)
 
 
@@ -87,7 +86,7 @@ def fp8_gemv(
         check_tensor("out, to match out_dtype,", out, (out_dtype,))
         check_tensor("out", out, (out_dtype,), (rows.shape[0], outputs), device)
     fields = weight.values, weight.row_scales, weight.block_scales, weight.residual, weight.residual_scales
-    _multiply(*[_detached(tensor) for tensor in (rows, x_scales, *fields, out)])
+    _multiply(rows, x_scales, *fields, out)
     return out
 
 
@@ -159,10 +158,6 @@ def _gemv_spec(arch: str, fp8_rows: bool, residual: bool, wide: bool) -> KernelS
 
 def _quantizer_spec(dtype: torch.dtype, residual: bool) -> KernelSpec:
     return kernel_spec("linear.quantize_weight.QuantizeFp8Weight", dtype=TYPE_NAMES[dtype], residual=residual)
-
-
-def _detached(tensor: Any) -> Any:
-    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
 def _bytes(matrix: torch.Tensor) -> torch.Tensor:

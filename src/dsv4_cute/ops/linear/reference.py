@@ -28,6 +28,5 @@ def fp8_gemv(x: torch.Tensor | Fp8Tensor, weight: Fp8Weight) -> torch.Tensor:
     rows = dequantize(x, torch.float32) if isinstance(x, Fp8Tensor) else x.float()
     result = rows.new_empty((len(rows), weight.shape[0]))
     for chunk in row_chunks(weight.shape):
-        # Summed in float64, which neither autocast nor torch's matmul precision setting can lower.
         result[:, chunk] = rows.double() @ dequantize_chunk(weight, chunk, torch.float64).T
     return result

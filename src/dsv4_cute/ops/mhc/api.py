@@ -46,7 +46,7 @@ def mhc_quantize_with_divisor(
     codes = X.new_empty((tokens, hidden // 2), dtype=torch.uint8)
     scales = X.new_empty((tokens, hidden // NVFP4_BLOCK), dtype=torch.uint8)
     row_scales = X.new_empty((tokens, 1), dtype=torch.float32)
-    _quantize(X.detach(), A.detach(), weight.detach(), codes, scales, row_scales, *numbers)
+    _quantize(X, A, weight, codes, scales, row_scales, *numbers)
     return Nvfp4Tensor(codes, scales, row_scales)
 
 
@@ -74,8 +74,7 @@ def mhc_pre(
         raise ValueError(f"sinkhorn_iterations must be from 1 to 2^31 - 1, but is {sinkhorn_iterations}")
     z = X.new_empty((tokens, hidden))
     post, comb = fn.new_empty((tokens, STREAMS)), fn.new_empty((tokens, STREAMS, STREAMS))
-    parameters = fn.detach(), scale.detach(), base.detach(), norm_weight.detach()
-    _pre(X.detach(), *parameters, z, post, comb, *epsilons, sinkhorn_iterations)
+    _pre(X, fn, scale, base, norm_weight, z, post, comb, *epsilons, sinkhorn_iterations)
     return z, post, comb
 
 
@@ -86,7 +85,7 @@ def mhc_post(y: torch.Tensor, X: torch.Tensor, post: torch.Tensor, comb: torch.T
     check_tensor("post", post, _FP32, (tokens, STREAMS), X.device)
     check_tensor("comb", comb, _FP32, (tokens, STREAMS, STREAMS), X.device)
     out = X.new_empty(X.shape)
-    _post(y.detach(), X.detach(), post.detach(), comb.detach(), out)
+    _post(y, X, post, comb, out)
     return out
 
 

@@ -30,8 +30,7 @@ def mhc_pre(
     sinkhorn_iterations: int = 20,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     flat = _widened(X).flatten(1)
-    with torch.autocast("cpu", enabled=False):
-        m = flat @ fn.to(flat.dtype).T * _inverse_rms(flat, eps)
+    m = flat @ fn.to(flat.dtype).T * _inverse_rms(flat, eps)
     A = torch.sigmoid(m[:, :4] * scale[0] + base[:4]) + hc_eps
     post = 2 * torch.sigmoid(m[:, 4:8] * scale[1] + base[4:8])
     comb = (m[:, 8:] * scale[2] + base[8:]).unflatten(1, (4, 4)).softmax(dim=2) + hc_eps

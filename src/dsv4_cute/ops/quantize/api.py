@@ -44,7 +44,7 @@ def quantize_nvfp4_with_divisor(
     codes, scales = _empty_fp4(x, NVFP4_BLOCK)
     if isinstance(global_scale, torch.Tensor):
         check_global_scale(global_scale, x)
-        _nvfp4_given(x.detach(), codes, scales, global_scale.detach())
+        _nvfp4_given(x, codes, scales, global_scale)
         return Nvfp4Tensor(codes, scales, global_scale)
     if isinstance(global_scale, str):
         if global_scale not in ("row", "tensor"):
@@ -53,7 +53,7 @@ def quantize_nvfp4_with_divisor(
     else:
         source, number = "number", check_number("global_scale", global_scale)
     derived = x.new_empty((*x.shape[:-1], 1) if source == "row" else (), dtype=torch.float32)
-    _nvfp4(x.detach(), codes, scales, derived, source, number)
+    _nvfp4(x, codes, scales, derived, source, number)
     return Nvfp4Tensor(codes, scales, derived)
 
 
@@ -61,7 +61,7 @@ def quantize_mxfp4(x: torch.Tensor) -> Mxfp4Tensor:
     """Quantize (..., K) to MXFP4; K is a multiple of 32. Scales are rounded up, so no value saturates."""
     _check_input(x, MXFP4_BLOCK)
     codes, scales = _empty_fp4(x, MXFP4_BLOCK)
-    _mxfp4(x.detach(), codes, scales)
+    _mxfp4(x, codes, scales)
     return Mxfp4Tensor(codes, scales)
 
 
@@ -72,7 +72,7 @@ def quantize_fp8(x: torch.Tensor, group: int | None = FP8_GROUP, power_of_two: b
         raise TypeError(f"power_of_two must be a bool, but is a {type(power_of_two).__name__}")
     scales = x.new_empty((*x.shape[:-1], count_groups(x.shape[-1], group)), dtype=torch.float32)
     values = x.new_empty(x.shape, dtype=torch.uint8)
-    _fp8(x.detach(), values, scales, group, power_of_two)
+    _fp8(x, values, scales, group, power_of_two)
     return Fp8Tensor(values, scales, group)
 
 

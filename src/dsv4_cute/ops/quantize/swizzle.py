@@ -10,6 +10,7 @@ from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.rows import check_matrix_size
 from dsv4_cute.ops.common.views import dense
+from dsv4_cute.torch_state import detached
 
 _BYTE_TYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8, torch.int8)
 _SCALE_TYPES = (*_BYTE_TYPES, torch.bfloat16, torch.float16, torch.int16, torch.float32, torch.int32)
@@ -22,7 +23,7 @@ def swizzle_scales(s: torch.Tensor) -> torch.Tensor:
     check_matrix_size("s", s.shape)
     rows, columns = padded_shape(*s.shape)
     flat = s.new_empty(rows * columns, dtype=_BITS[s.dtype.itemsize])
-    _swizzle(s.detach().view(flat.dtype), flat)
+    _swizzle(detached(s).view(flat.dtype), flat)
     return flat.view(s.dtype)
 
 
@@ -37,7 +38,7 @@ def unswizzle_scales(flat: torch.Tensor, R: int, C: int) -> torch.Tensor:
     rows, columns = padded_shape(R, C)
     check_tensor("flat", flat, _SCALE_TYPES, (rows * columns,))
     plain = flat.new_empty((R, C), dtype=_BITS[flat.dtype.itemsize])
-    _unswizzle(flat.detach().view(plain.dtype), plain)
+    _unswizzle(detached(flat).view(plain.dtype), plain)
     return plain.view(flat.dtype)
 
 

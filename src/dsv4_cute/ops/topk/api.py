@@ -49,7 +49,7 @@ def topk_indices(
         out = torch.empty((rows, k), dtype=torch.int32, device=scores.device)
     else:
         check_tensor("out", out, (torch.int32,), (rows, k), scores.device)
-    _topk_indices(scores.detach() if scores.requires_grad else scores, starts, ends, bool(sorted), out)
+    _topk_indices(scores, starts, ends, bool(sorted), out)
     return out
 
 
