@@ -52,7 +52,7 @@ def cutlass_nvfp4_blockscaled_gemm(
         alpha = torch.full((), alpha, dtype=torch.float32, device=device)
     check_tensor("alpha", alpha, (torch.float32,), (1,) if alpha.dim() else (), device)
     out = torch.empty((M, N), dtype=torch.bfloat16, device=device)
-    _dense(x_fp4, x_sf, w_fp4, w_sf, alpha.detach(), compute, out)
+    _dense(x_fp4, x_sf, w_fp4, w_sf, alpha, compute, out)
     return out
 
 
@@ -172,7 +172,7 @@ def _run(
     for name, scale in ("global_scale_a", global_scale_a), ("global_scale_b", global_scale_b):
         if scale is not None:
             check_tensor(name, scale, (torch.float32,), (experts,), device)
-    factors = [scale.detach() for scale in (global_scale_a, global_scale_b) if scale is not None]
+    factors = [scale for scale in (global_scale_a, global_scale_b) if scale is not None]
     out = torch.empty((tokens, n if limit is None else n // 2), dtype=torch.bfloat16, device=device)
     _grouped(mat_a, mat_b, scale_a, scale_b, expert_offsets, factors, limit, compute, out)
     return out

@@ -4,6 +4,7 @@ import torch
 
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.formats.tensors import Fp8Tensor
+from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.indexer.dense import indexer_topk
 
 
@@ -34,7 +35,12 @@ def indexer_fp8_score_topk(
     if topk_indices.dtype == torch.int32:
         indexer_topk(q[None], keys, w_h[None], top_k, sorted=True, out=topk_indices[None])
     else:
-        topk_indices.copy_(indexer_topk(q[None], keys, w_h[None], top_k, sorted=True)[0])
+        _widen(indexer_topk(q[None], keys, w_h[None], top_k, sorted=True)[0], topk_indices)
+
+
+@opaque("compat_widen_indices", mutates=("out",))  # so that `out` may be an inference tensor, as in any operation
+def _widen(indices: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(indices)
 
 
 def _start_of(buffer: torch.Tensor, length: int) -> torch.Tensor:

@@ -9,6 +9,7 @@ from dsv4_cute.checks import check_tensor
 from dsv4_cute.compat._keywords import also_named
 from dsv4_cute.formats.swizzle import padded_shape
 from dsv4_cute.ops.quantize.swizzle import swizzle_scales
+from dsv4_cute.torch_state import as_bytes, detached
 
 CODE_TYPES = (torch.float4_e2m1fn_x2, torch.uint8, torch.int8)
 SCALE_TYPES = (torch.float8_e4m3fn, torch.uint8, torch.int8)
@@ -97,6 +98,6 @@ def _swap_runs(w: torch.Tensor, grid: tuple[int, int], run: int) -> torch.Tensor
         raise ValueError(f"granularity_bf16 must be a positive integer, but is {run!r}")
     if w.dim() == 0 or w.shape[-1] % (2 * run):
         raise ValueError(f"w must have shape (..., N) with N a multiple of {2 * run}, but has {tuple(w.shape)}")
-    plain = w.view(torch.uint8) if w.dtype.itemsize == 1 else w  # torch cannot copy every 8-bit type
+    plain = as_bytes(w) if w.dtype.itemsize == 1 else detached(w)  # torch cannot copy every 8-bit type
     swapped = plain.unflatten(-1, (*grid, run)).transpose(-3, -2)
     return swapped.clone(memory_format=torch.contiguous_format).flatten(-3).view(w.dtype)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from dsv4_cute import Experts, run_moe
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.formats.shards import even_share
+from dsv4_cute.torch_state import detached
 
 __all__ = ["ExpertParallelMoE", "local_experts"]
 
@@ -50,7 +51,6 @@ class ExpertParallelMoE(torch.nn.Module):
             device=self._device,
         )
 
-    @torch.no_grad()
     def forward(
         self,
         x: torch.Tensor,
@@ -67,6 +67,7 @@ class ExpertParallelMoE(torch.nn.Module):
         check_tensor("x", x, _ROW_TYPES, ("T", self._hidden), self._device)
         check_tensor("topk_ids", topk_ids, INDEX_TYPES, (len(x), "k"), self._device)
         check_tensor("topk_weights", topk_weights, _WEIGHT_TYPES, topk_ids.shape, self._device)
+        x, topk_weights = detached(x), detached(topk_weights)
         if token_counts is None:
             return self._send_where_needed(x, topk_ids, topk_weights)
         if len(token_counts) != self._ranks or token_counts[self._rank] != len(x) or min(token_counts) < 0:
@@ -76,7 +77,8 @@ class ExpertParallelMoE(torch.nn.Module):
             )
         fields = [field.repeat(self._ranks, 1) for field in (x, topk_ids, topk_weights)]
         partial_sums = self._round_trip(*fields, sent=[len(x)] * self._ranks, received=list(token_counts))
-        return partial_sums.view(self._ranks, *x.shape).sum(0)  # torch adds 16-bit floats in fp32
+        # torch adds 16-bit floats in fp32. Naming the type keeps autocast from also returning that.
+        return partial_sums.view(self._ranks, *x.shape).sum(0, dtype=x.dtype)
 
     def _send_where_needed(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         starts, stops = self._bounds.T[..., None, None]
