@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from dsv4_cute import Experts, PackedWeights, SwiGLU, run_moe
+from dsv4_cute import Experts, MoeLayer, PackedWeights, SwiGLU, run_moe
 from dsv4_cute.formats import packed as packing
 from testkit.compare import assert_same_bits
 from testkit.gemm import exact_values
@@ -70,6 +70,11 @@ def test_round_trip(kind, dumps, loads):
     loaded = loads(dumps(experts))
     assert (loaded.compute, loaded.down.shape, loaded.swiglu) == (kind[1], experts.down.shape, experts.swiglu)
     assert_same_packing(loaded, experts)
+
+
+def test_a_layer_is_pickled_with_its_experts():
+    layer = MoeLayer(random_experts(("nvfp4", "bf16"), "cpu"))
+    assert_same_packing(pickle.loads(pickle.dumps(layer)).experts, layer.experts)
 
 
 @each_released_kind
