@@ -15,8 +15,10 @@ from benchmarks import harness
 from benchmarks.gemm_cases import MODES, SWIGLU_LIMIT, TOP_K, Gemm, Weights, random_weights
 from benchmarks.humming_peer import packed_layer
 from dsv4_cute import Experts, Nvfp4Tensor, PackedWeights, SwiGLU, moe_workspace_bytes, pack_weights, run_moe
-from dsv4_cute.ops.moe.api import carve_workspace, expected_rows, launch_experts
-from dsv4_cute.ops.moe.permute import launch_permute
+from dsv4_cute.ops.common.rows import row_parts
+from dsv4_cute.ops.moe.api import even_share_of_slots
+from dsv4_cute.ops.moe.gemms import launch_gemms
+from dsv4_cute.ops.moe.launch import carve_workspace, sorted_rows
 from testkit.compare import assert_rows_close
 
 DISTINCT = 2  # experts with weights of their own; the rest are copies, which saves packing them
@@ -80,9 +82,10 @@ LAYERS = {
 
 def gemms_alone(x: torch.Tensor, experts: Experts, ids: torch.Tensor, expert_map: torch.Tensor | None) -> harness.Call:
     buffers = carve_workspace(experts, ids.numel())
-    buffers = buffers._replace(results=torch.empty_like(buffers.results))  # so that the rows last
-    launch_permute(x, ids, expert_map, buffers.places, buffers.ends, buffers.rows, buffers.row_scales)
-    return functools.partial(launch_experts, experts, buffers, expected_rows(experts, ids, expert_map))
+    rows = sorted_rows(row_parts(x), experts, ids, expert_map, buffers)
+    results = torch.empty_like(buffers.results)  # so that the rows last
+    expected = even_share_of_slots(experts, ids, expert_map)
+    return functools.partial(launch_gemms, experts, rows, buffers.ends, buffers.activations, results, expected)
 
 
 def measure(layer: Layer, experts: Experts, peer: Any, tokens: int, seconds: float) -> dict[str, float]:

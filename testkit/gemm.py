@@ -4,7 +4,12 @@ import torch
 
 from dsv4_cute import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor, pack_weights, quantize_fp8
 
-MODES = {"nvfp4": ("nvfp4", "bf16"), "mxfp4": ("mxfp4", "bf16"), "mxfp4-fp8": ("mxfp4", "fp8")}
+MODES = {
+    "nvfp4": ("nvfp4", "bf16"),
+    "mxfp4": ("mxfp4", "bf16"),
+    "mxfp4-fp8": ("mxfp4", "fp8"),
+    "mxfp4-fp8-fast": ("mxfp4", "fp8_fast"),
+}
 MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
@@ -50,9 +55,9 @@ def exact_values(x, index=...):
 
 def exact_rows(mode, x):
     """The rows as they are multiplied."""
-    fp8 = MODES[mode][1] == "fp8"
+    fp8, group = "fp8" in mode, None if MODES[mode][1] == "fp8_fast" else 128
     if isinstance(x, torch.Tensor):
-        return exact_values(quantize_fp8(x, power_of_two=True)) if fp8 else x.bfloat16().double()
+        return exact_values(quantize_fp8(x, group, power_of_two=True)) if fp8 else x.bfloat16().double()
     values = exact_values(x)
     return values.float().bfloat16().double() if isinstance(x, Fp8Tensor) and not fp8 else values
 
@@ -77,7 +82,7 @@ def activate(sums, swiglu):
 
 
 def error_bound(mode, swiglu=None):
-    return 6e-3 if swiglu or MODES[mode][1] == "fp8" else 4e-3
+    return 6e-3 if swiglu or "fp8" in mode else 4e-3
 
 
 def ends_of(counts, device, dtype=torch.int32):

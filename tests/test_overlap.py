@@ -33,9 +33,9 @@ class TorchKernelsPromiseNothing(TorchDispatchMode):
 def stated():
     """Each kernel with its `Overlap`, over a form of every operation. Recording raises where a promise is broken."""
     found, inputs, check = [], Inputs(META), runtime.check_overlap
-    forms = {
-        (each.operation, *re.findall(r"compute=\w+", each.form)): each for each in workloads(read_manifest("v4-flash"))
-    }
+    # One form for each kind of weights and rows. The other choices change types, not the order of launches.
+    kinds = r"(?:compute|rows)=[\w ]+"
+    forms = {(each.operation, *re.findall(kinds, each.form)): each for each in workloads(read_manifest("v4-flash"))}
 
     def noting(kernel, overlap, previous):
         found.append((kernel, overlap or Overlap()))

@@ -8,10 +8,10 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint8
+from cutlass import Float32, Int32, Int64, Uint8
 
 from dsv4_cute.kernels.common.arguments import size, tensor
-from dsv4_cute.kernels.common.ptx.global_memory import load_byte, load_words, store_words
+from dsv4_cute.kernels.common.ptx.global_memory import load_byte, load_entry, load_words, store_words
 from dsv4_cute.kernels.fp4_gemm.layout import ATOM, ATOM_BYTES, ENTRY_WORDS, K_TILE, ROW_BYTES, SCALE_BYTES, TILE_ROWS
 from dsv4_cute.kernels.grouped_gemm.schedule import Offsets, copy_ends, locate, survey
 from dsv4_cute.kernels.grouped_gemm.tiling import MAX_EXPERTS
@@ -25,14 +25,17 @@ class ArrangeRows:
     """A block takes one row tile, and a thread 64 columns of one row in each k-tile."""
 
     def arguments(self) -> tuple[Any, ...]:
-        rows, k_tiles = size(), size()
+        tokens, k_tiles = size(), size()
         return (
-            tensor(Uint8, rows, size(8), align=8),
-            tensor(Uint8, rows, size(), align=1),
+            tensor(Uint8, tokens, size(8), align=8),
+            tensor(Uint8, tokens, size(), align=1),
             tensor(Int32, size(), align=4),
             tensor(Int32, size(), ENTRY_WORDS),
-            tensor(Uint8, k_tiles, rows, ROW_BYTES),
+            tensor(Uint8, k_tiles, size(), ROW_BYTES),
             tensor(Uint8, size(), k_tiles, SCALE_BYTES),  # as many tiles as any offsets can make
+            tensor(Float32, size(), align=4),  # a factor for each row of `codes`, or one for all
+            tensor(Float32, size(), align=4),  # out: a factor for each sorted row
+            Int64(0),  # the address of each sorted row's row of `codes`, or 0 if they are sorted
             Int32(0),
             Int32(0),
         )
@@ -46,12 +49,17 @@ class ArrangeRows:
         schedule: cute.Tensor,
         tiled_codes: cute.Tensor,
         tiled_scales: cute.Tensor,
+        factors: cute.Tensor,
+        sorted_factors: cute.Tensor,
+        sources: Int64,
         words_each_end: Int32,
         experts: Int32,
         stream: Any,
     ) -> None:
-        offsets = Offsets(ends, words_each_end, experts, codes.shape[0])
-        self.kernel(codes, scales, offsets, schedule, tiled_codes, tiled_scales).launch(
+        offsets = Offsets(ends, words_each_end, experts, tiled_codes.shape[1], Int32(0))
+        self.kernel(
+            codes, scales, offsets, schedule, tiled_codes, tiled_scales, factors, sorted_factors, sources
+        ).launch(
             grid=(tiled_scales.shape[0], cutlass.min(tiled_scales.shape[1], MAX_BLOCKS_A_TILE), 1),
             block=(THREADS, 1, 1),
             smem=4 * MAX_EXPERTS,
@@ -68,6 +76,9 @@ class ArrangeRows:
         schedule: cute.Tensor,
         tiled_codes: cute.Tensor,
         tiled_scales: cute.Tensor,
+        factors: cute.Tensor,
+        sorted_factors: cute.Tensor,
+        sources: Int64,
     ) -> None:
         thread, (tile, first_k_tile, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
         ends = Int32(cute.arch.get_dyn_smem(Uint8, alignment=16).toint())
@@ -75,17 +86,20 @@ class ArrangeRows:
         cute.arch.griddepcontrol_launch_dependents()
         copy_ends(offsets, ends, THREADS)
         cute.arch.sync_threads()
-        found = survey(ends, offsets.experts, TILE_ROWS)
+        found = survey(ends, offsets, TILE_ROWS)
         scribe = (thread == 0) & (first_k_tile == 0)
         store_words(schedule.iterator, [found.row_tiles, found.rows, 0, 0], scribe & (tile == 0))
 
         if tile < found.row_tiles:
-            expert, first_row, rows, _, _ = locate(ends, found, tile, Int32(1), (TILE_ROWS,))
+            expert, first_row, rows, _, _ = locate(ends, offsets, found, tile, Int32(1), (TILE_ROWS,))
             store_words(schedule.iterator + (1 + tile) * ENTRY_WORDS, [expert, first_row, rows, 0], scribe)
             place, atom = thread // ATOMS, thread % ATOMS
             row, live, k_tiles = Int64(first_row + place), place < rows, tiled_codes.shape[0]
+            source = load_entry(Int64(cutlass.select_(live, sources, Int64(0))), first_row + place, first_row + place)
+            if live & (atom == 0) & (first_k_tile == 0):
+                sorted_factors[row] = factors[cutlass.min(source, factors.shape[0] - 1)]
             for k_tile in cutlass.range(first_k_tile, k_tiles, cute.arch.grid_dim()[1], unroll=1):
-                words, four_scales = _load_atom(codes, scales, row, k_tile * ATOMS + atom, live)
+                words, four_scales = _load_atom(codes, scales, Int64(source), k_tile * ATOMS + atom, live)
                 row_at = tiled_codes.iterator + (Int64(k_tile) * offsets.rows + row) * ROW_BYTES
                 for half in cutlass.range_constexpr(2):
                     chunk = (2 * atom + half) ^ (place & 7)

@@ -3,7 +3,6 @@
 Persistent blocks of one producer warpgroup and `warpgroups` consumer warpgroups. A subclass supplies `multiply`.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import cutlass
@@ -21,35 +20,36 @@ from dsv4_cute.kernels.common.swiglu import Activation
 from dsv4_cute.kernels.grouped_gemm.decode import bf16_scale_pair, decode_to_bf16, decode_to_fp8, fp8_level
 from dsv4_cute.kernels.grouped_gemm.epilogue import Epilogue, Output
 from dsv4_cute.kernels.grouped_gemm.layout import CODE_BYTES
-from dsv4_cute.kernels.grouped_gemm.producer import Inputs, Producer, panel_layout
+from dsv4_cute.kernels.grouped_gemm.producer import Inputs, Producer
+from dsv4_cute.kernels.grouped_gemm.row_loader import Rows, panel_layout
 from dsv4_cute.kernels.grouped_gemm.schedule import Offsets
 from dsv4_cute.kernels.grouped_gemm.stages import Stages
 from dsv4_cute.kernels.grouped_gemm.tiling import ROUND, Tiling
 
 
 class GroupedGemmBase:
-    # For each count of consumer warpgroups, the registers of a producer thread and of a consumer thread.
-    registers: Mapping[int, tuple[int, int]] = {2: (24, 240), 4: (32, 112)}
-
     def __init__(self, **settings: Any) -> None:
         self.tiling = Tiling(**settings)
         self.stages = Stages(self.tiling)
         self.producer = Producer(self.stages)
         self.epilogue = Epilogue(self.stages)
+        # Of a producer thread and of a consumer thread.
+        self.registers = {2: (40, 232), 4: (32, 112)}[self.tiling.warpgroups]
 
     def arguments(self) -> tuple[Any, ...]:
         t = self.tiling
-        rows, experts = size(), size()
+        experts = size()
         return (
-            tensor(Uint8, rows, size(16)) if t.fp8 else tensor(BFloat16, rows, size(8)),
-            tensor(Float32, size(), size(), align=4),  # FP8 rows' scales, or a factor for each bf16 row
-            tensor(Uint8, experts, size(), size(), t.unit_bytes),
-            tensor(Float32, experts, size()),
-            tensor(Int32, size(), align=4),
-            tensor(Uint8 if t.quantize_out else BFloat16, rows, size(8)),
-            tensor(Float32, size(), size(), align=4),
-            *(Int32(0) for _ in range(7)),
-            *(Float32(0) for _ in range(4)),
+            tensor(Uint8, size(), size(16)) if t.fp8 else tensor(BFloat16, size(), size(8)),  # x
+            tensor(Float32, size(), size(), align=4),  # row_scales
+            tensor(Uint8, experts, size(), size(), t.unit_bytes),  # weights
+            tensor(Float32, experts, size()),  # factors
+            tensor(Int32, size(), align=4),  # ends
+            tensor(Uint8 if t.quantize_out else BFloat16, size(), size(8)),  # out
+            tensor(Float32, size(), size(), align=4),  # out_scales
+            Int64(0),  # sources
+            *(Int32(0) for _ in range(8)),
+            *(Float32(0) for _ in Activation._fields),
         )
 
     @cute.jit
@@ -62,6 +62,8 @@ class GroupedGemmBase:
         ends: cute.Tensor,
         out: cute.Tensor,
         out_scales: cute.Tensor,
+        sources: Int64,
+        capacity: Int32,
         blocks: Int32,
         settled_ends: Int32,
         words_each_end: Int32,
@@ -78,10 +80,10 @@ class GroupedGemmBase:
         t = self.tiling
         box = panel_layout(x.element_type, t.box_rows)
         atom, x_boxes = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), x, box, box.outer.shape)
-        offsets = Offsets(ends, words_each_end, weights.shape[0], x.shape[0])
-        inputs = Inputs(x_boxes, row_scales, weights, factors, offsets, settled_ends)
+        offsets = Offsets(ends, words_each_end, weights.shape[0], out.shape[0], capacity)
+        inputs = Inputs(Rows(x_boxes, x, sources, row_scales, has_row_factors), weights, factors, offsets, settled_ends)
         activation = Activation(limit, gate_limit, alpha, up_offset)
-        output = Output(out, out_scales, row_scales, has_row_factors, fp16, has_swiglu, activation)
+        output = Output(out, out_scales, has_row_factors, fp16, has_swiglu, activation)
         self.kernel(atom, inputs, output, zero_tail).launch(
             grid=(blocks, 1, 1),
             block=(128 * t.warpgroups + 128, 1, 1),
@@ -114,13 +116,13 @@ class GroupedGemmBase:
             cute.arch.sync_threads()
 
         if warp >= 4 * t.warpgroups:
-            cute.arch.setmaxregister_decrease(self.registers[t.warpgroups][0])
-            live_rows = self.producer.run(atom, inputs, warp & 3)
+            cute.arch.setmaxregister_decrease(self.registers[0])
+            self.producer.run(atom, inputs, warp & 3)
             if zero_tail != 0:
-                self.zero_rows_from(live_rows, out.values)
+                self.zero_rows_from(self.producer.live_rows(inputs.offsets), out.values)
         else:
-            cute.arch.setmaxregister_increase(self.registers[t.warpgroups][1])
-            # In this order, the next kernel may read what the previous one wrote before its own wait.
+            cute.arch.setmaxregister_increase(self.registers[1])
+            # In this order, since the launch states `Overlap.writes`.
             cute.arch.griddepcontrol_wait()
             cute.arch.griddepcontrol_launch_dependents()
             self.consume(out, inputs.weights.shape[2], warp >> 2)
@@ -229,7 +231,7 @@ class GroupedGemmBase:
         return registers
 
     def load_row_scales(self, tokens: range, count: Int32, split: Int32) -> list[Any]:
-        """With FP8: the k-tile's scales for this thread's share of `tokens`, which start at a multiple of 16."""
+        """The k-tile's group scales for this thread's share of `tokens`, which start at a multiple of 16."""
         at = self.stages.row_scales(count * self.tiling.splits + split) + (self._chunk & 48)
         counts = {first: min(16, tokens.stop - first) // 4 for first in tokens[::16]}
         return [scale for first, count in counts.items() for scale in load_shared(at + first * 4, count, Float32)]

@@ -26,7 +26,6 @@ from dsv4_cute.kernels.grouped_gemm.tiling import GROUP_SLABS, MAXIMA_BYTES, ROU
 class Output(NamedTuple):
     values: cute.Tensor  # (T, N), or (T, N / 2) with SwiGLU
     scales: cute.Tensor  # for each row and 128 columns, where the plan quantizes
-    row_factors: cute.Tensor  # (T or 1, 1), read if `has_row_factors`
     has_row_factors: Int32
     fp16: Int32
     has_swiglu: Int32
@@ -56,12 +55,12 @@ class Epilogue:
         if cutlass.const_expr(t.splits > 1):
             self._add_splits(accumulators, data, slab, split)
         if split == 0:
+            if cutlass.const_expr(not t.group_scales):
+                if out.has_row_factors != 0:
+                    self._scale_tokens(accumulators, data + t.row_factors_at)
             if cutlass.const_expr(t.quantize_out):
                 self._write(accumulators, out, tile, data, slab, serial, True)
             elif slab < tile.slabs:
-                if cutlass.const_expr(not t.fp8):
-                    if out.has_row_factors != 0:
-                        self._scale_tokens(accumulators, out.row_factors, tile)
                 if out.has_swiglu != 0:
                     self._write(accumulators, out, tile, data, slab, serial, True)
                 else:
@@ -85,14 +84,13 @@ class Epilogue:
                     for j in cutlass.range_constexpr(4):
                         accumulators[4 * i + j] += values[j]
 
-    @cute.jit
-    def _scale_tokens(self, accumulators: cute.Tensor, row_factors: cute.Tensor, tile: Tile) -> None:
-        first = tile.first_row + (cute.arch.lane_idx() & 3) * 2
-        for i in cutlass.range_constexpr(self.tiling.width // 4):
-            factor = row_factors[min(first + i // 2 * 8 + i % 2, row_factors.shape[0] - 1), 0]
-            for s in cutlass.range_constexpr(self.tiling.slabs_per_warpgroup):
-                accumulators[i // 2 * 4 + i % 2, s] *= factor
-                accumulators[i // 2 * 4 + i % 2 + 2, s] *= factor
+    def _scale_tokens(self, accumulators: cute.Tensor, row_factors: Int32) -> None:
+        """Factors past the tile's last row are stale, and reach only tokens that are not stored."""
+        for eight in range(self.tiling.width // 8):
+            pair = load_shared(row_factors + (cute.arch.lane_idx() & 3) * 8 + eight * 32, 2, Float32)
+            for s in range(self.tiling.slabs_per_warpgroup):
+                for i in range(4):
+                    accumulators[4 * eight + i, s] *= pair[i % 2]
 
     @cute.jit
     def _write(

@@ -2,7 +2,6 @@
 packed weights, the pipeline and the epilogue are those of the Hopper kernel.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import cutlass
@@ -17,8 +16,6 @@ from dsv4_cute.kernels.grouped_gemm.tiling import PANEL_BYTES
 
 
 class GroupedGemm(GroupedGemmBase):
-    registers: Mapping[int, tuple[int, int]] = {2: (40, 232), 4: (32, 112)}
-
     @cute.jit
     def multiply(
         self,
@@ -55,6 +52,7 @@ class GroupedGemm(GroupedGemmBase):
         self, width: int, accumulators: cute.Tensor, count: Int32, stage: Int32, slab: Int32, split: Int32
     ) -> None:
         """16 tokens of one slab at a time: chips without an FP8 mma.sync widen its operands, which takes registers."""
+        scaled = self.tiling.group_scales
         for s in range(self.tiling.slabs_per_warpgroup):
             a = self.decode(*self.load_unit(stage, slab + s, split), 0, 4)
             for first in range(0, width, 16):
@@ -63,11 +61,15 @@ class GroupedGemm(GroupedGemmBase):
                 tokens, partials = range(first, min(first + 16, width)), []
                 for token in tokens[::8]:
                     b = [word for pair in range(2) for word in self._load_tokens(stage, split, token // 8, pair)]
-                    values = [Float32(0)] * 4
+                    values = [Float32(0) if scaled else accumulators[token // 2 + i, s] for i in range(4)]
                     for k in range(4):
                         values = mma_sync(values, a[4 * k : 4 * k + 4], b[2 * k : 2 * k + 2], fp8=True)
                     partials += values
-                self.add_scaled(accumulators[None, s], partials, tokens, self.load_row_scales(tokens, count, split))
+                if scaled:
+                    self.add_scaled(accumulators[None, s], partials, tokens, self.load_row_scales(tokens, count, split))
+                else:
+                    for i, value in enumerate(partials):
+                        accumulators[first // 2 + i, s] = value
 
     def _load_tokens(self, stage: Int32, split: Int32, eight: int, pair: int) -> list[Any]:
         """The B registers of 8 tokens, for a pair of MMAs."""

@@ -47,11 +47,14 @@ class Stages(Pipeline):
     def ends(self) -> Int32:
         return self._at(self.tiling.ends_at)
 
+    def sources(self) -> Int32:
+        return self._at(self.tiling.sources_at)
+
     def data(self, stage: Any) -> Int32:
         return self._at(stage * self.tiling.stage_bytes)
 
     def row_scales(self, serial: Int32) -> Int32:
-        """FP8 row scales arrive ahead of their stages, in a longer ring. `serial` is count x splits + split."""
+        """FP8 row scales arrive ahead of their stages, in a circular buffer. `serial` is count x splits + split."""
         t = self.tiling
         return self._at(t.row_scales_at + (serial & (t.scale_slots - 1)) * t.scale_slot_bytes)
 

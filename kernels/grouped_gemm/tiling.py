@@ -1,8 +1,8 @@
 """A tile plan, and the shared memory that follows from it. Plain Python.
 
 A tile is `slabs` slabs of one expert times up to `widths[-1]` of its rows. Each pipeline stage holds `splits` k-tiles
-of K for the tile. A *unit* is one k-tile of one slab, and the `warpgroups` consumer warpgroups share a stage's units.
-The last stage of a tile brings its row factors, and the rest of that stage is the epilogue's scratch space.
+of the tile. A *unit* is one k-tile of one slab, and the consumer warpgroups share a stage's units. The last stage of a
+tile brings the factors of its weights and of its rows, and the rest of that stage is the epilogue's scratch space.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ PANEL_BYTES = 128  # rows lie in shared memory in panels this wide, with the 128
 ROUND = 32  # the epilogue transposes this many rows at a time
 SHEET_BYTES = ROUND * 64  # a round of one half of one slab, as 16-bit values
 HEADER_BYTES = 16
+GATHER_ROWS = 16  # that a producer warp gathers at a time
 GROUP_SLABS = 4  # slabs whose SwiGLU outputs make one FP8 group of 128
 MAXIMA_BYTES = ROUND * GROUP_SLABS * 4
 MAX_EXPERTS = 1024
@@ -34,10 +35,16 @@ class Tiling:
     max_stages: int
     shared_kib: int
     quantize_out: bool = False  # the SwiGLU epilogue writes E4M3 and a scale for each 128
+    row_scale: bool = False  # FP8 rows have one scale each, which waits for the epilogue
 
     @property
     def fp8(self) -> bool:
         return self.layout == "mxfp4_fp8"
+
+    @property
+    def group_scales(self) -> bool:
+        """Whether the rows have a scale for each k-tile, which the main loop must apply."""
+        return self.fp8 and not self.row_scale
 
     @property
     def width(self) -> int:
@@ -78,8 +85,12 @@ class Tiling:
     # An epilogue stage: factors, the other K splits' partials or else FP8 maxima, and two rounds of sheets a slab.
 
     @property
-    def partials_at(self) -> int:
+    def row_factors_at(self) -> int:
         return self.slabs * FACTOR_BYTES
+
+    @property
+    def partials_at(self) -> int:
+        return self.row_factors_at + (0 if self.group_scales else _round_up(4 * self.width, 128))
 
     @property
     def sheets_at(self) -> int:
@@ -95,11 +106,12 @@ class Tiling:
         epilogue = self.sheets_at + self.slabs * self.sheets_per_slab * SHEET_BYTES
         return _round_up(max(main_loop, epilogue), 1024)
 
-    # After the stages: FP8 row scales, headers, a cluster's FP8 maxima, the experts' end rows, and the barriers.
+    # After the stages: FP8 row scales, headers, a cluster's FP8 maxima, the experts' end rows, the rows of x that the
+    # producer is gathering, and the barriers.
 
     @property
     def scale_slots(self) -> int:
-        return _SCALE_COUNTS * self.splits if self.fp8 else 0
+        return _SCALE_COUNTS * self.splits if self.group_scales else 0
 
     @property
     def scale_slot_bytes(self) -> int:
@@ -108,7 +120,7 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        fixed = self.scale_slots * self.scale_slot_bytes + 2 * MAXIMA_BYTES + 4 * MAX_EXPERTS + 16
+        fixed = self.scale_slots * self.scale_slot_bytes + 2 * MAXIMA_BYTES + 4 * MAX_EXPERTS + self.sources_bytes + 16
         return min(self.max_stages, (self.shared_kib * 1024 - fixed) // (self.stage_bytes + HEADER_BYTES + 16))
 
     @property
@@ -128,8 +140,16 @@ class Tiling:
         return self.maxima_at + 2 * MAXIMA_BYTES
 
     @property
-    def barriers_at(self) -> int:
+    def sources_at(self) -> int:
         return self.ends_at + 4 * MAX_EXPERTS
+
+    @property
+    def sources_bytes(self) -> int:
+        return 4 * _round_up(self.width, GATHER_ROWS)
+
+    @property
+    def barriers_at(self) -> int:
+        return self.sources_at + self.sources_bytes
 
     @property
     def shared_bytes(self) -> int:

@@ -171,7 +171,7 @@ class ScoreKernel:
             if warp == 4 * self.warpgroups:
                 self.prefetch_pages(inputs, shared, groups, share)
         cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()  # after the wait, so that selection may read the bounds early
+        cute.arch.griddepcontrol_launch_dependents()  # after the wait, since the launch states `Overlap.writes`
         if cutlass.const_expr(self.paged):
             if schedule.is_stale(shared.spans, ranges, groups, self.grouping):
                 share = schedule.plan(shared.spans, ranges, groups, self.grouping)

@@ -30,14 +30,23 @@ class Combine:
             tensor(Int32, slots, align=4),  # each slot's place among them, or -1
             tensor(self.weight_dtype, tokens, size(), align=self.weight_dtype.width // 8),  # (tokens, top_k)
             strided_rows(self.dtype, tokens, hidden),  # out
+            strided_rows(self.dtype, tokens, hidden),  # rows to add to it
+            Int32(0),  # whether to
         )
 
     @cute.jit
     def __call__(
-        self, rows: cute.Tensor, places: cute.Tensor, weights: cute.Tensor, out: cute.Tensor, stream: Any
+        self,
+        rows: cute.Tensor,
+        places: cute.Tensor,
+        weights: cute.Tensor,
+        out: cute.Tensor,
+        add: cute.Tensor,
+        has_add: Int32,
+        stream: Any,
     ) -> None:
         pieces = cute.ceil_div(out.shape[1], self.vectors * LANES * VECTOR)
-        self.kernel(rows, places, weights, out, pieces).launch(
+        self.kernel(rows, places, weights, out, add, has_add, pieces).launch(
             grid=(cute.ceil_div(out.shape[0] * pieces, WARPS), 1, 1),
             block=(WARPS * LANES, 1, 1),
             min_blocks_per_mp=1,  # without a bound, ptxas saves registers by using each row before it loads the next
@@ -47,7 +56,14 @@ class Combine:
 
     @cute.kernel
     def kernel(
-        self, rows: cute.Tensor, places: cute.Tensor, weights: cute.Tensor, out: cute.Tensor, pieces: Int32
+        self,
+        rows: cute.Tensor,
+        places: cute.Tensor,
+        weights: cute.Tensor,
+        out: cute.Tensor,
+        add: cute.Tensor,
+        has_add: Int32,
+        pieces: Int32,
     ) -> None:
         lane = cute.arch.lane_idx()
         item = cute.arch.block_idx()[0] * WARPS + cute.arch.warp_idx()
@@ -57,12 +73,17 @@ class Combine:
         vectors = [(piece * self.vectors + i) * LANES + lane for i in range(self.vectors)]
         sums = cute.make_rmem_tensor((VECTOR, self.vectors), Float32)
         sums.fill(0.0)
-        # Only `rows` needs the wait. This kernel starts after the GEMM's own wait, so all before the GEMM has ended.
+        # The launch's `Overlap` allows this read before the wait.
         place, weight = self.slot(places, weights, token, lane)
         cute.arch.griddepcontrol_launch_dependents()
         cute.arch.griddepcontrol_wait()
 
         if token < out.shape[0]:
+            if has_add != 0:
+                for i in cutlass.range_constexpr(self.vectors):
+                    if vectors[i] * VECTOR < out.shape[1]:
+                        added = cute.local_tile(add[token, None], (VECTOR,), (vectors[i],))
+                        sums[None, i].store(added.load().to(Float32))
             for choice in cutlass.range(0, top_k, self.in_flight, unroll=1):
                 if (choice > 0) & (choice & (LANES - 1) == 0):
                     place, weight = self.slot(places, weights, token, choice + lane)

@@ -1,8 +1,6 @@
-"""The first step of an expert layer: sort the slots by expert, and copy each token's row to its slots' places.
+"""Sorts an expert layer's slots, and in the same launch copies each token's row to its slots' places.
 
-The sort is a stable counting sort. Every block counts all the ids for itself and then places only its own tokens,
-so that blocks never wait for one another and one launch does it all.
-The repeated counting is cheap: an id is 4 bytes from L2, and the row that it moves is thousands.
+For a few tokens that is the quickest start of the layer, since the copy also converts or quantizes the rows.
 """
 
 from typing import Any
@@ -15,32 +13,27 @@ from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.ptx.convert import to_bf16_pair
 from dsv4_cute.kernels.common.ptx.global_memory import store_words
-from dsv4_cute.kernels.common.ptx.shared_memory import count_in_shared
-from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, store_run, widen
-from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, local_experts, prefetch_map
+from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, prefetch_map
+from dsv4_cute.kernels.moe.sort import LANES, SortBase
 
-LANES = 32
-ALL_LANES = 0xFFFFFFFF
 VECTOR = 8  # the 16-bit values in one 16-byte access
 WORDS = VECTOR // 2
 SPAN = LANES * VECTOR
 FP8_GROUP = 128
 
 
-class Permute:
+class Permute(SortBase):
     """Block (i, j) sorts the slots of the i-th run of tokens, a slot a thread, and copies the j-th share of their rows.
 
-    `capacity` bounds the number of local experts. A warp copies `vectors` x 256 columns of a row at a time: a piece.
+    A warp copies `vectors` x 256 columns of a row at a time: a piece.
     """
 
     def __init__(self, dtype: str, fp8: bool, capacity: int, threads: int, vectors: int) -> None:
+        super().__init__(capacity, threads, in_flight=2 * vectors)
         self.dtype = FLOAT_TYPES[dtype]
         self.fp8 = fp8
-        self.capacity = capacity
-        self.threads = threads
-        self.warps = threads // LANES
         self.vectors = vectors
 
     def arguments(self) -> tuple[Any, ...]:
@@ -97,11 +90,8 @@ class Permute:
         first_slot, own_slots = first_token * top_k, tokens * top_k
 
         shared = cutlass.memory.SmemAllocator()
-        counts = shared.allocate_tensor(Int32, cute.make_layout((self.capacity, 2)), 16)  # before this run; from it on
-        warp_totals = shared.allocate_tensor(Int32, cute.make_layout(self.warps), 16)
+        counters = self.allocate(shared)
         own_places = shared.allocate_tensor(Int32, cute.make_layout(self.threads), 16)
-        for start in cutlass.range_constexpr(0, 2 * self.capacity, self.threads):
-            counts[start + thread] = 0
         prefetch_map(routing)
         pieces = cute.ceil_div(x.shape[1], self.vectors * SPAN)  # in a row
         item = share * self.warps + cute.arch.warp_idx()  # token x pieces + piece
@@ -115,12 +105,7 @@ class Permute:
         values = cute.make_rmem_tensor((WORDS, self.vectors), Int32)
         self.load_piece(x[first_token + cutlass.min(token, tokens - 1), None], piece, values)
 
-        expert = self.count(routing, places.shape[0], ends.shape[0], first_slot, counts)
-        if thread >= own_slots:
-            expert = Int32(DROPPED)
-        cute.arch.sync_threads()
-        self.scan(counts, warp_totals, ends, run_index + share == 0)
-        place = self.place(expert, counts[None, 0], own_slots)
+        place = self.sort(routing, places.shape[0], first_slot, own_slots, counters, ends, run_index + share == 0)
         own_places[thread] = place
         if (share == 0) & (thread < own_slots):
             places[first_slot + thread] = place
@@ -141,65 +126,6 @@ class Permute:
             item += cute.arch.grid_dim()[1] * self.warps
             token = item // pieces
             piece = item - token * pieces
-
-    @cute.jit
-    def count(self, routing: ExpertIds, slots: Int32, experts: Int32, first_slot: Int32, counts: cute.Tensor) -> Int32:
-        """Count each expert's slots. Returns the expert of slot `first_slot + thread`.
-
-        The walk starts at this block's slots and wraps round, so its first pass also finds the thread's own expert.
-        """
-        own = Int32(DROPPED)
-        in_flight = 2 * self.vectors
-        for start in cutlass.range(0, slots, in_flight * self.threads, unroll=1):
-            offsets = [start + i * self.threads + cute.arch.thread_idx()[0] for i in range(in_flight)]
-            wrapped = [Int32(offset >= slots - first_slot) for offset in offsets]
-            indices = [first_slot + offsets[i] - wrapped[i] * slots for i in range(in_flight)]
-            local = local_experts(routing, indices, [offset < slots for offset in offsets], experts)
-            for i in cutlass.range_constexpr(in_flight):
-                if local[i] != DROPPED:
-                    count_in_shared(counts.iterator + (local[i] + (1 - wrapped[i]) * self.capacity))
-            if start == 0:
-                own = local[0]
-        return own
-
-    @cute.jit
-    def scan(self, counts: cute.Tensor, warp_totals: cute.Tensor, ends: cute.Tensor, writes_ends: Boolean) -> None:
-        """Turn `counts[e, 0]` into the place of this run's first slot for expert e."""
-        lane, warp = cute.arch.lane_idx(), cute.arch.warp_idx()
-        each = self.capacity // self.threads
-        first = cute.arch.thread_idx()[0] * each
-        before = [counts[first + i, 0] for i in range(each)]
-        totals = [before[i] + counts[first + i, 1] for i in range(each)]
-        own_total = sum(totals)
-        running = warp_scan(own_total)
-        if lane == LANES - 1:
-            warp_totals[warp] = running
-        cute.arch.sync_threads()
-        earlier_warp = Int32(0)
-        if lane < warp:
-            earlier_warp = warp_totals[lane]
-        row = cute.arch.warp_redux_sync(earlier_warp, "add") + running - own_total
-        for i in cutlass.range_constexpr(each):
-            counts[first + i, 0] = row + before[i]
-            row += totals[i]
-            if writes_ends & (first + i < ends.shape[0]):
-                ends[first + i] = row
-
-    @cute.jit
-    def place(self, expert: Int32, next_place: cute.Tensor, own_slots: Int32) -> Int32:
-        """Hand out places in slot order. Warps take turns, since atomics would give a different order on each run."""
-        same_expert = cute.arch.match_sync(ALL_LANES, expert)
-        rank = Int32(cute.arch.popc(same_expert & cute.arch.lanemask_lt()))
-        place = Int32(DROPPED)
-        for warp in cutlass.range(cute.ceil_div(own_slots, LANES), unroll=1):
-            cute.arch.sync_threads()  # the scan, or the previous warp, has written `next_place`
-            if warp == cute.arch.warp_idx():
-                if expert != DROPPED:
-                    place = next_place[expert] + rank
-                cute.arch.sync_warp()
-                if (expert != DROPPED) & (rank == 0):
-                    next_place[expert] = place + Int32(cute.arch.popc(same_expert))
-        return place
 
     def first_column(self, piece: Int32) -> Int32:
         """Of the 8 that this lane holds as its first vector. Each later one is a warp's span further on."""

@@ -78,7 +78,7 @@ class GateUp(SmallBatchGemm):
         prefetch_map(routing)
         job = cute.arch.block_idx()[0]
         rank, strip = _place(job, strips)
-        # In this order, `Down` may read the routing before its own wait.
+        # In this order, since the launch states `Overlap.writes`.
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         choices = self.survey(routing, x.shape[0], experts, shared)
@@ -136,6 +136,8 @@ class Down(SmallBatchGemm):
             tensor(Uint8, size(), align=2),  # topk_weights, as bytes
             Int32(0),  # their place in WEIGHT_TYPES
             strided_rows(self.dtype, size(), size(16)),  # out
+            strided_rows(self.dtype, size(), size(16)),  # rows to add to it
+            Int32(0),  # whether to
         )
 
     @cute.jit
@@ -152,10 +154,12 @@ class Down(SmallBatchGemm):
         topk_weights: cute.Tensor,
         weight_type: Int32,
         out: cute.Tensor,
+        add: cute.Tensor,
+        has_add: Int32,
         stream: Any,
     ) -> None:
         routing = ExpertIds(ids, id_words, expert_map, map_words, top_k)
-        kernel = self.kernel(rows, Weights(data, factors), routing, topk_weights, weight_type, out)
+        kernel = self.kernel(rows, Weights(data, factors), routing, topk_weights, weight_type, out, add, has_add)
         kernel.launch(**self.launch_options(data.shape[1] * self.strips_in_a_slab, stream), use_pdl=True)
 
     @cute.kernel
@@ -167,6 +171,8 @@ class Down(SmallBatchGemm):
         topk_weights: cute.Tensor,
         weight_type: Int32,
         out: cute.Tensor,
+        add: cute.Tensor,
+        has_add: Int32,
     ) -> None:
         experts, _, k_tiles, _ = weights.data.shape
         strip, warp = cute.arch.block_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -174,7 +180,7 @@ class Down(SmallBatchGemm):
         shared = self.allocate(allocator)
         # For each token and chosen expert: the row of its activations, and the bits of its weight.
         table = allocator.allocate_tensor(Int32, cute.make_layout((2, TOKENS, MAX_SLOTS)), 16)
-        # Only the activations and `out` need the wait: this kernel starts after `GateUp` has passed its own.
+        # The launch's `Overlap` allows reading the routing before the wait.
         own_weights = self.load_slot_weights(topk_weights, weight_type, routing.top_k, out.shape[0])
         choices = self.survey(routing, out.shape[0], experts, shared)
         stride = _place(Int32(WARPS), k_tiles)
@@ -212,6 +218,8 @@ class Down(SmallBatchGemm):
             cute.autovec_copy(accumulators, parked)
             rank, k_tile = next_rank, next_k_tile
 
+        if (has_add != 0) & (warp == WARPS - 1):  # the warp that had the fewest k-tiles
+            self.add_rows(add, strip, parked)
         cute.arch.sync_threads()
         if warp < self.tiles:
             total, column, half = self.total(shared, warp), self.column_of(strip, warp), out.shape[1] >> 1
@@ -219,6 +227,16 @@ class Down(SmallBatchGemm):
                 token = (cute.arch.lane_idx() & 3) * 2 + i % 2
                 if (token < out.shape[0]) & (column < half):
                     out[token, i // 2 * half + column] = self.dtype(total[i])
+
+    @cute.jit
+    def add_rows(self, add: cute.Tensor, strip: Int32, accumulators: cute.Tensor) -> None:
+        half = add.shape[1] >> 1
+        for tile in cutlass.range_constexpr(self.tiles):
+            column = self.column_of(strip, tile)
+            for i in cutlass.range_constexpr(4):
+                token = (cute.arch.lane_idx() & 3) * 2 + i % 2
+                if (token < add.shape[0]) & (column < half):
+                    accumulators[i, tile] += Float32(add[token, i // 2 * half + column])
 
     @cute.jit
     def prefetch_k_tile(self, weights: Weights, choices: Choices, strip: Int32, rank: Int32, k_tile: Int32) -> None:

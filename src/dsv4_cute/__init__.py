@@ -16,6 +16,7 @@ from dsv4_cute.ops.linear.api import fp8_gemv, quantize_fp8_weight
 from dsv4_cute.ops.mhc.api import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
 from dsv4_cute.ops.moe.api import moe_workspace_bytes, run_moe
 from dsv4_cute.ops.moe.layer import MoeLayer
+from dsv4_cute.ops.moe.masked import run_moe_masked
 from dsv4_cute.ops.quantize import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
 from dsv4_cute.ops.quantize.api import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from dsv4_cute.ops.quantize.swizzle import swizzle_scales, unswizzle_scales
@@ -49,6 +50,7 @@ __all__: list[str] = [
     "quantize_nvfp4",
     "run_grouped_gemm",
     "run_moe",
+    "run_moe_masked",
     "store_indexer_keys",
     "swizzle_scales",
     "topk_indices",

@@ -4,6 +4,7 @@ import torch
 from dsv4_cute import Mxfp4Tensor, Nvfp4Tensor, SwiGLU, pack_weights
 from dsv4_cute.formats import packed as packing
 from testkit.gemm import MAGNITUDES, MODES, exact_values, ones, pack, random_bytes, random_fp4
+from tests.support.packed import assert_same_packing, awkward_weights
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -43,6 +44,14 @@ def test_mxfp4_blocks_far_below_their_row_are_re_rounded(device, compute, binade
     assert torch.equal((have - exact)[:, kept:].abs(), nearest)
 
 
+def test_fp8_fast_packs_the_bytes_of_fp8(device):
+    weights = awkward_weights("mxfp4", (2, 80, 160), device)
+    fast, fp8 = (pack_weights(weights, compute=compute) for compute in ("fp8_fast", "fp8"))
+    assert fast.compute == fast.to(device).compute == "fp8_fast"
+    assert_same_packing(fast, fp8)
+    assert torch.equal(fast.dequantize(torch.float64), fp8.dequantize(torch.float64))
+
+
 def test_a_block_of_zeros_does_not_set_its_rows_range():
     codes, scales = random_bytes(0, 256, (16, 32), "cpu"), torch.tensor([127, 0], dtype=torch.uint8).repeat(16, 1)
     codes[:, :16] = 0x80
@@ -53,7 +62,7 @@ def test_a_block_of_zeros_does_not_set_its_rows_range():
 @pytest.mark.parametrize("mode", MODES)
 def test_the_result_is_no_larger_than_its_source_and_8_bytes_a_row(mode):
     weights = ones(mode, 2, 128, "cpu")
-    scale_bytes = weights.scales.nbytes // (2 if mode == "mxfp4-fp8" else 1)
+    scale_bytes = weights.scales.nbytes // (2 if "fp8" in mode else 1)
     assert pack(mode, weights).nbytes == weights.codes.nbytes + scale_bytes + 8 * 2 * 128
 
 

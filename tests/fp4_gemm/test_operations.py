@@ -162,6 +162,13 @@ def test_moe(device, tokens, dtype):
     assert_rows_close(y, exact, 1e-2)
 
 
+@pytest.mark.parametrize("tokens", [3, 150])
+def test_moe_takes_rows_that_are_quantized_already(device, tokens):
+    experts, x = layer(device)[2], torch.randn(tokens, 272, device=device).bfloat16()
+    ids, weights = torch.randint(-1, 5, (tokens, 3), device=device), torch.rand(tokens, 3, device=device)
+    assert_same_bits(run_moe(quantize_nvfp4(x), experts, ids, weights), run_moe(x, experts, ids, weights))
+
+
 def test_a_workspace_serves_every_smaller_call():
     experts = layer("cpu")[2]
     sizes = [moe_workspace_bytes(experts, tokens, 1) for tokens in range(300)]

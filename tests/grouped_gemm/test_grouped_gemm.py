@@ -95,7 +95,9 @@ ROW_TYPES = {
 
 @pytest.mark.parametrize(
     ("mode", "kind"),
-    [("nvfp4", kind) for kind in ROW_TYPES] + [("mxfp4", "nvfp4"), ("mxfp4-fp8", "fp8"), ("mxfp4-fp8", "fp16")],
+    [("nvfp4", kind) for kind in ROW_TYPES]
+    + [("mxfp4", "nvfp4"), ("mxfp4-fp8", "fp8"), ("mxfp4-fp8", "fp16")]
+    + [("mxfp4-fp8-fast", kind) for kind in ("fp8", "fp8-row", "fp16")],
 )
 @pytest.mark.parametrize("counts", [[2, 0, 3], [20, 1, 45], [200, 0, 170]])
 def test_row_types(device, mode, kind, counts):

@@ -1,88 +1,18 @@
 """The expert layer, against a float64 layer that is computed expert by expert from the quantized weights."""
 
-import collections
-import functools
 import random
-from typing import NamedTuple
 
 import pytest
 import torch
 
 from dsv4_cute import Experts, Mxfp4Tensor, SwiGLU, jit, moe_workspace_bytes, pack_weights, run_moe
 from dsv4_cute.jit.runtime import recording
-from dsv4_cute.ops.moe.api import moe_kernels
-from dsv4_cute.ops.quantize.reference import quantize_mxfp4, quantize_nvfp4
-from testkit.compare import assert_rows_close, assert_same_bits, row_errors
-from testkit.gemm import activate, exact_rows, exact_values, pack
+from dsv4_cute.ops.moe.launch import moe_kernels
+from dsv4_cute.ops.quantize.reference import quantize_mxfp4
+from testkit.compare import assert_same_bits
+from testkit.gemm import exact_values
+from tests.moe.layers import EACH_PATH, MODES, V4, Layer, draw, make_layer, poisoned_workspace
 from tests.support.graphs import capture
-
-MODES = ["nvfp4", "mxfp4", "mxfp4-fp8"]
-EACH_PATH = [2, 7, 21]  # up to 8 tokens are not sorted, or 2 with FP8
-V4 = SwiGLU(10.0)
-BOUND = 1e-2
-# With FP8 the oracle rounds the activations too, and one near a midpoint may go the other way. That is a step of up to
-# 1/8 of its value, which shows in the few rows that it dominates, so the usual bound holds for the median row.
-FP8_WORST_ROW = 1 / 8
-
-
-class Layer(NamedTuple):
-    """Packed experts, and the values that they were packed from."""
-
-    experts: Experts
-    gate_up: torch.Tensor
-    down: torch.Tensor
-    biases: tuple
-
-    def exact(self, x, ids, weights, expert_map=None):
-        swiglu, fp8 = self.experts.swiglu, self.experts.compute == "fp8"
-
-        def rounded(rows):
-            return exact_rows("mxfp4-fp8", rows if rows.itemsize == 2 else rows.bfloat16()) if fp8 else rows.double()
-
-        members = collections.defaultdict(list)
-        table = None if expert_map is None else dict(enumerate(expert_map.tolist()))
-        for slot, expert in enumerate(ids.flatten().tolist()):
-            local = expert if table is None else table.get(expert, -1)
-            if 0 <= local < len(self.down):
-                members[local].append(slot)
-        total, rows = torch.zeros_like(x, dtype=torch.float64), rounded(x)
-        for expert, slots in sorted(members.items()):
-            slots = torch.tensor(slots, dtype=torch.int64, device=x.device)
-            tokens = slots // ids.shape[1]
-            first, second = (0 if bias is None else bias[expert] for bias in self.biases)
-            activations = rounded(activate(rows[tokens] @ self.gate_up[expert].T + first, swiglu))
-            results = activations @ self.down[expert].T + second
-            total.index_add_(0, tokens, results * weights.flatten()[slots, None].double())
-        return total
-
-    def check(self, actual, *routed):
-        exact = self.exact(*routed)
-        assert_rows_close(actual, exact, FP8_WORST_ROW if self.experts.compute == "fp8" else BOUND)
-        assert len(exact) < 7 or row_errors(actual, exact).median() <= BOUND
-
-
-@functools.lru_cache(maxsize=6)
-def make_layer(device, mode, count=4, hidden=256, intermediate=160, swiglu=V4, bias=False):
-    with torch.random.fork_rng(devices=[]):  # a cached layer must leave the tests' draws as a new one would
-        shapes = (count, 2 * intermediate, hidden), (count, hidden, intermediate)
-        values = [torch.randn(shape).to(device) * 4 * shape[2] ** -0.5 for shape in shapes]  # some gates pass the limit
-        biases = tuple(torch.randn(shape[:2]).to(device) if bias else None for shape in shapes)
-    quantized = [(quantize_nvfp4 if mode == "nvfp4" else quantize_mxfp4)(each) for each in values]
-    packed = [pack(mode, each, b) for each, b in zip(quantized, biases, strict=True)]
-    return Layer(Experts(*packed, swiglu), *(exact_values(each) for each in quantized), biases)
-
-
-def draw(layer, tokens, top_k=3, everywhere=None):
-    """x, ids with repeats in a row, and weights."""
-    experts = layer.experts
-    x = torch.randn(tokens, experts.hidden_size, device=experts.device).bfloat16()
-    ids = torch.randint(everywhere or experts.num_experts, (tokens, top_k), device=x.device, dtype=torch.int32)
-    return x, ids, torch.rand(tokens, top_k, device=x.device) + 0.1
-
-
-def poisoned_workspace(experts, tokens, top_k, spare=0):
-    size = moe_workspace_bytes(experts, tokens, top_k) + spare
-    return torch.full((size,), 0xFF, dtype=torch.uint8, device=experts.device)  # NaN in every type
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -245,7 +175,7 @@ def scattered(tensor, choice):
     return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor), buffer
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_views_garbage_and_guards(device, seed):
     choice = random.Random(seed)
     layer = make_layer(device, MODES[seed // 4])
@@ -275,11 +205,11 @@ def test_strided_workspace(device):
     assert (pairs[:, 1] == 0xFF).all()
 
 
-@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("mode", MODES[1:3])
 def test_workspace_grows_with_slots_and_not_with_experts(mode):
     few, many = (make_layer(torch.device("cpu"), mode, count, 32, 32).experts for count in (1, 64))
     assert moe_workspace_bytes(many, 8192, 6) == moe_workspace_bytes(few, 8192, 6)
-    assert moe_workspace_bytes(many, 8192, 6) <= 8192 * 6 * (2 * 32 + 2 * 32 + 4) + 2048
+    assert moe_workspace_bytes(many, 8192, 6) <= 8192 * 6 * (2 * 32 + 2 * 32 + 8) + 2048
     sizes = [moe_workspace_bytes(many, tokens, 6) for tokens in range(300)]
     assert sizes == sorted(sizes)
 
@@ -403,7 +333,7 @@ def test_bad_arguments(name, spoil, error, message):
 
 
 def test_bad_experts():
-    bf16, fp8 = (make_layer(torch.device("cpu"), mode).experts for mode in MODES[1:])
+    bf16, fp8 = (make_layer(torch.device("cpu"), mode).experts for mode in MODES[1:3])
     with pytest.raises(ValueError, match=r"down must have shape \(E, H, I\) = \(4, 256, 160\) .* has \(4, 320, 256\)"):
         Experts(bf16.gate_up, bf16.gate_up, V4)
     with pytest.raises(ValueError, match="down must have compute='bf16' like gate_up, but has 'fp8'"):
@@ -432,14 +362,15 @@ def test_one_expert_from_matrices(device, tokens):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
-def test_at_most_four_launches_of_listed_kernels(mode, arch):
+def test_few_launches_of_listed_kernels(mode, arch):
     experts = make_layer(torch.device("cpu"), mode).experts.to("meta")
     for tokens in 1, 2, 3, 8, 9, 128, 129, 8191:
         with recording(jit.Gpu(arch, 132)) as launches:
             x, ids, weights = draw(Layer(experts, None, None, ()), tokens)
             run_moe(x, experts, ids, weights)
-        assert len(launches) == (2 if tokens <= (2 if experts.compute == "fp8" else 8) else 4)
-        assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, tokens)
+        fp8 = "fp8" in mode  # many FP8 tokens are quantized by a launch of their own
+        assert len(launches) == (2 if tokens <= (2 if fp8 else 8) else 5 if fp8 and tokens > 128 else 4)
+        assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, 256, tokens)
 
 
 @pytest.mark.parametrize("mode", MODES[1:])

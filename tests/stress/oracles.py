@@ -20,7 +20,7 @@ def exact_moe(x, gate_up, down, experts, ids, weights, expert_map=None):
     """The layer's result, and which slots an expert serves."""
 
     def rounded(rows):
-        fp8 = experts.compute == "fp8"
+        fp8 = "fp8" in experts.compute
         return exact_values(quantize_fp8(rows.bfloat16(), power_of_two=True)) if fp8 else rows.double()
 
     if expert_map is not None:

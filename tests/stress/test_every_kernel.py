@@ -25,10 +25,11 @@ LOADS = {
     "n64": [270, 0, 9],
     "n96": [101, 0, 22],
     "n144": [150, 0, 9],
+    "n160": [170, 0, 9],
     "n256": [270, 0, 9],
 }
 DEEP = 1184  # a K that needs two fetches of FP8 row scales, and ends inside a k-tile
-FP8_WORST_ROW = 1 / 8  # an activation near a midpoint may round the other way: see tests/test_moe.py
+FP8_WORST_ROW = 1 / 8  # an activation near a midpoint may round the other way: see tests/moe/layers.py
 
 each_main_loop = pytest.mark.parametrize("portable", [False, True], ids=["default", "portable"])
 
@@ -70,11 +71,25 @@ def test_moe_with_the_quantizing_epilogue(cuda, loop, name):
     assert_rows_close(result, expected, FP8_WORST_ROW)
 
 
-@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8"])
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8", "mxfp4-fp8-fast"])
 @pytest.mark.parametrize("tokens", [2, 7, 150])
 def test_moe(cuda, mode, tokens):
     result, expected = on_both(cuda, dc.run_moe, *moe_arguments(mode, tokens))
-    assert_rows_close(result, expected, FP8_WORST_ROW if mode == "mxfp4-fp8" else 1e-2)
+    assert_rows_close(result, expected, FP8_WORST_ROW if "fp8" in mode else 1e-2)
+
+
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8", "mxfp4-fp8-fast"])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_masked_moe(cuda, mode, quantized):
+    x, counts = normal(3, 50, DEEP, device=CPU), torch.tensor([50, 0, 7])
+    if quantized:
+        x = dc.quantize_fp8(x)
+        x = dc.Fp8Tensor(x.values, x.scales.mT.contiguous().mT)
+    experts = random_experts(mode, 3, DEEP, 1056, CPU)[0]
+    results = on_both(cuda, dc.run_moe_masked, x, experts, counts, expected_rows=150)
+    assert_rows_close(
+        *(torch.cat([each[0], each[2, :7]]) for each in results), FP8_WORST_ROW if "fp8" in mode else 1e-2
+    )
 
 
 def test_compat_gemm(cuda):

@@ -46,6 +46,34 @@ def moe(mode, tokens, device):
     return lambda x, ids, weights, table: dc.run_moe(x, experts, ids, weights, expert_map=table), inputs
 
 
+def moe_with_quantized_rows_and_add(tokens, device):
+    experts, x = random_experts("mxfp4-fp8", 3, 256, 128, device)[0], normal(tokens, 256, device=device)
+    ids, weights, rows = (
+        integers(1, 2, tokens, 4, device=device),
+        torch.rand(tokens, 4, device=device),
+        dc.quantize_fp8(x),
+    )
+    if tokens == 1:  # only plain rows take the small-batch path
+        return lambda add: dc.run_moe(x, experts, ids, weights, add=add), [x.clone()]
+
+    def layer(values, scales, ids, add):
+        return dc.run_moe(Fp8Tensor(values, scales), experts, ids, weights, add=add)
+
+    return layer, [rows.values, rows.scales, ids, x]
+
+
+def masked_moe(mode, device):
+    experts = random_experts(mode, 3, 256, 128, device)[0]
+    inputs = [normal(3, 8, 256, device=device), integers(1, 8, 3, device=device)]
+    out = torch.empty_like(inputs[0])
+
+    def layer(x, counts):
+        result = dc.run_moe_masked(x, experts, counts, out=out)
+        return torch.where(torch.arange(8, device=device)[:, None] < counts[:, None, None], result, 0)
+
+    return layer, inputs
+
+
 def quantizer(quantize, *options, device):
     return lambda x: quantize(x, *options), [normal(5, 1024, device=device)]
 
@@ -115,6 +143,9 @@ OPERATIONS = {
     **{f"gemm-{mode}-{rows}": partial(gemm, mode, rows) for mode in ("nvfp4", "mxfp4-fp8") for rows in (4, 40, 300)},
     "gemm-of-nvfp4-rows": gemm_of_nvfp4_rows,
     **{f"moe-{mode}-{rows}": partial(moe, mode, rows) for mode in ("nvfp4", "mxfp4-fp8") for rows in (1, 130)},
+    "moe-fp8-fast": partial(moe, "mxfp4-fp8-fast", 130),
+    **{f"moe-add-{rows}": partial(moe_with_quantized_rows_and_add, rows) for rows in (1, 20)},
+    **{f"masked-{mode}": partial(masked_moe, mode) for mode in ("nvfp4", "mxfp4-fp8")},
     "nvfp4-row": partial(quantizer, dc.quantize_nvfp4),
     "nvfp4-tensor": partial(quantizer, dc.quantize_nvfp4, "tensor"),
     "mxfp4": partial(quantizer, dc.quantize_mxfp4),

@@ -56,7 +56,7 @@ def test_grouped_gemm(device, mode, experts, n, k):
         x, ends = normal(rows, k, device=device), random_ends(trial, experts, rows)
         swiglu = trial.choice([None, None, SwiGLU(10.0), SwiGLU(0.7, 1.702, 1.0)])
         exact = x.double()
-        if mode == "mxfp4-fp8":
+        if "fp8" in mode:
             quantized = reference.quantize_fp8(x, power_of_two=True)
             x, exact = trial.choice([x, quantized]), exact_values(quantized)
         offsets = trial.choice([ends, torch.nn.functional.pad(ends, (1, 0))])
@@ -86,9 +86,9 @@ def test_moe(device, mode, count, hidden, intermediate):
         x = trial.place(x)
         layer = functools.partial(dc.run_moe, x, workspace=workspace, out=trial.choice([None, x]))
         y = trial.run(layer, experts, ids, weights.masked_fill(~served, torch.nan), expert_map=expert_map)
-        # With FP8, an activation near a midpoint may round the other way: see tests/test_moe.py.
+        # With FP8, an activation near a midpoint may round the other way: see tests/moe/layers.py.
         what = f"{tokens} tokens x {top_k}"
-        trial.expect_rows_close(what, y, exact, 1 / 8 if mode == "mxfp4-fp8" else 1e-2)
+        trial.expect_rows_close(what, y, exact, 1 / 8 if "fp8" in mode else 1e-2)
         if tokens >= 20:
             trial.expect_at_most(f"median row error of {what}", row_errors(y, exact).sort().values[tokens // 2], 1e-2)
 

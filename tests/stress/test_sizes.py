@@ -52,7 +52,7 @@ def test_moe(cuda, mode):
     weights = torch.rand(TOKENS, 6, device=cuda)
     y = in_proportion(lambda tokens: dc.run_moe(x[:tokens], experts, ids[:tokens], weights[:tokens]))
     exact = torch.cat([exact_moe(x[part], gate_up, down, experts, ids[part], weights[part])[0] for part in PARTS])
-    assert_rows_close(y, exact, 1 / 8 if mode == "mxfp4-fp8" else 1e-2)  # see tests/test_moe.py
+    assert_rows_close(y, exact, 1 / 8 if "fp8" in mode else 1e-2)  # see tests/moe/layers.py
     assert row_errors(y, exact).median() <= 1e-2
 
 

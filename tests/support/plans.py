@@ -12,7 +12,9 @@ from testkit.gemm import MODES
 
 
 def plans_of(mode, *, wgmma, arch="sm_90a", quantize_out=False):
-    return plans.plans_for(LAYOUTS[MODES[mode]], quantize_out, jit.Gpu(arch, 0).shared_bytes, wgmma)
+    return plans.plans_for(
+        plans.Form(LAYOUTS[MODES[mode]], quantize_out, mode.endswith("fast")), jit.Gpu(arch, 0).shared_bytes, wgmma
+    )
 
 
 # Each as (mode, main loop, plan).
@@ -26,11 +28,11 @@ EVERY_PLAN = [
 
 @contextlib.contextmanager
 def forced_plan(loop, name):
-    def choose(gpu, _wgmma, layout, quantize_out, *_):
+    def choose(gpu, _wgmma, form, *_):
         if loop == "wgmma" and gpu.arch != "sm_90a":
             pytest.skip("wgmma needs Hopper")
-        plan = plans.plans_for(layout, quantize_out, gpu.shared_bytes, loop == "wgmma")[name]
-        return plan.spec, plans.count_blocks(gpu, plan.tiling)
+        by_name = plans.plans_for(form, gpu.shared_bytes, loop == "wgmma")
+        return by_name.get(name) or by_name["n256"]  # a layer's two GEMMs may differ in form, and so in their plans
 
     with mock.patch.object(plans, "choose_plan", choose):
         yield

@@ -23,6 +23,12 @@ def copy_or_clear(to: Int32, source: cute.Pointer, valid: Any) -> None:
     effect(text, to, source.toint(), Int32(valid))
 
 
+def copy_or_clear_if(to: Int32, source: Int64, valid: Any, row: Int32) -> None:
+    """`copy_or_clear` that skips L1, and does nothing at all for a negative `row`."""
+    predicates = ".reg .pred clear, exists; setp.eq.b32 clear, $2, 0; setp.ge.s32 exists, $3, 0;"
+    effect(f"{{{predicates} @exists cp.async.cg.shared.global [$0], [$1], 16, clear;}}", to, source, Int32(valid), row)
+
+
 def wait_for_copies() -> None:
     effect("cp.async.wait_all;")
 

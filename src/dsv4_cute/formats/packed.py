@@ -24,7 +24,9 @@ LAYOUTS = {
     ("mxfp4", "bf16"): "mxfp4",
     ("mxfp4", "fp8"): "mxfp4_fp8",
     ("nvfp4", "fp4"): "nvfp4_fp4",
+    ("mxfp4", "fp8_fast"): "mxfp4_fp8",  # the same bytes as "fp8": only the rows' scales and the accumulation differ
 }
+FP8_MODES = ("fp8", "fp8_fast")  # the modes whose weights and rows are multiplied as E4M3
 _KINDS = list(LAYOUTS)
 # A pickle is marked with its layout's name and revision. Raise the revision with any change to the layout's bytes or to
 # their meaning, and have `__setstate__` convert the old one: what it does not know, it refuses.
@@ -211,7 +213,7 @@ def unpack_expert(packed: PackedWeights, expert: int) -> tuple[Fp4Tensor, torch.
     _, n, k = packed._sizes
     block = 16 if packed._format == "nvfp4" else 32
     data = packed._data[expert]
-    codes, levels = unpack_tiles(data) if packed.compute == "fp4" else unpack_k_tiles(data, packed.compute == "fp8")
+    codes, levels = unpack_tiles(data) if packed.compute == "fp4" else unpack_k_tiles(data, packed.compute in FP8_MODES)
     codes = codes[:, : n // 2, : k // 2].flatten(0, 1).contiguous()
     levels = levels[:, : n // 2, : k // block].flatten(0, 1).contiguous()
     factor, bias = _row_factors(packed, expert).flatten(0, 1).unbind(1)
@@ -290,7 +292,7 @@ def _pack_expert(packed: PackedWeights, expert: int, weights: Fp4Tensor, bias: t
         else:
             codes, levels, largest = block_levels.mxfp4_levels(codes, scales, packed._layout)
             factors[:, rows, :1] = largest[:, : rows.stop - rows.start]
-            k_tiles = pack_k_tiles(codes, levels, packed.compute == "fp8")
+            k_tiles = pack_k_tiles(codes, levels, packed.compute in FP8_MODES)
         packed._data[expert].narrow(0, rows.start // columns, len(k_tiles)).copy_(k_tiles)
 
 

@@ -1,5 +1,6 @@
 """How ranks share out a layer."""
 
+from dsv4_cute.formats.packed import FP8_MODES
 from dsv4_cute.formats.tensors import FP8_GROUP, MXFP4_BLOCK, NVFP4_BLOCK
 
 
@@ -13,7 +14,7 @@ def even_share(count: int, rank: int, ranks: int) -> range:
 def shard_columns(intermediate: int, format: str, compute: str, rank: int, ranks: int) -> range:
     """A rank's slice of the intermediate size, in whole blocks, so that sharding changes no scale."""
     weight_block = NVFP4_BLOCK if format == "nvfp4" else MXFP4_BLOCK
-    block = FP8_GROUP if compute in ("fp8", "fp8_fast") else weight_block
+    block = FP8_GROUP if compute in FP8_MODES else weight_block
     blocks = -(-intermediate // block)
     if ranks > blocks:
         raise ValueError(

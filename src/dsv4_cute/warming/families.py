@@ -13,7 +13,7 @@ from dsv4_cute.ops.indexer import warmup as indexer
 from dsv4_cute.ops.linear import warmup as linear
 from dsv4_cute.ops.mhc import warmup as mhc
 from dsv4_cute.ops.moe import warmup as moe
-from dsv4_cute.ops.moe.api import moe_kernels
+from dsv4_cute.ops.moe.launch import moe_kernels
 from dsv4_cute.ops.quantize import warmup as quantize
 from dsv4_cute.ops.topk import warmup as topk
 
@@ -36,5 +36,5 @@ def workloads(model: Manifest, *, compute: str | None = None) -> Iterator[Worklo
 def weight_kernels(weights: PackedWeights | Experts, arch: str, max_tokens: int) -> set[KernelSpec]:
     if isinstance(weights, PackedWeights):
         return grouped_gemm_kernels(arch, weights._format, weights.compute, weights._sizes[2])
-    layer = moe_kernels(arch, weights.down._format, weights.compute, max_tokens)
+    layer = moe_kernels(arch, weights.down._format, weights.compute, weights.hidden_size, max_tokens)
     return layer | weight_kernels(weights.gate_up, arch, max_tokens) | weight_kernels(weights.down, arch, max_tokens)

@@ -13,6 +13,7 @@ from dsv4_cute.jit.errors import SelfCheckFailed
 from dsv4_cute.jit.runtime import record_loads
 from dsv4_cute.ops.fp4_gemm.launch import ARRANGE_ROWS, launch_fp4_gemm, native_gemm
 from dsv4_cute.ops.grouped_gemm.launch import gemm_kernels, launch_gemm
+from dsv4_cute.ops.grouped_gemm.rows import Operand
 from dsv4_cute.ops.quantize.reference import dequantize
 
 # Full, short and empty tiles in all three directions, and rows past the last end.
@@ -59,7 +60,9 @@ def run_both_kernels(device: torch.device) -> list[tuple[str, torch.Tensor, torc
     for swiglu, blocks in _CASES:
         native, portable = (expanded.new_full((rows, _N // 2 if swiglu else _N), torch.nan) for _ in range(2))
         launch_fp4_gemm(x, tiles, ends, swiglu, native, zero_tail=True, blocks=blocks)
-        launch_gemm(expanded, x.global_scale, slabs, ends, swiglu, portable, expected_rows=rows, zero_tail=True)
+        launch_gemm(
+            Operand(expanded, x.global_scale), slabs, ends, swiglu, portable, expected_rows=rows, zero_tail=True
+        )
         results.append(("with SwiGLU" if swiglu else "without SwiGLU", native, portable))
     return results
 

@@ -6,7 +6,7 @@ from dsv4_cute import jit
 from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import NVFP4_BLOCK, Nvfp4Tensor
-from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.jit.errors import UnsupportedGpu
 from dsv4_cute.kernels.fp4_gemm.layout import ENTRY_WORDS, ROW_BYTES, SCALE_BYTES, TILE_ROWS
 from dsv4_cute.ops.common.activation import activation_arguments
@@ -39,14 +39,16 @@ def launch_fp4_gemm(
     zero_tail: bool,
     scratch: torch.Tensor | None = None,
     blocks: int | None = None,
+    sources: torch.Tensor | None = None,
 ) -> None:
     """There is at least one row. `ends` and `out` are dense, and `out` may overlap x.
 
     Without `zero_tail`, rows past the last end are left as they are. `scratch` is aligned and holds
-    `fp4_scratch_bytes`. By default there is a block for each SM.
+    `fp4_scratch_bytes`. By default there is a block for each SM. With `sources`, sorted row i is row
+    `sources[i]` of a quantized x.
     """
     gpu = jit.gpu_of(out.device)
-    codes, scales, factors, schedule, tiled_codes, tiled_scales = carve(
+    codes, scales, factors, schedule, tiled_codes, tiled_scales, sorted_factors = carve(
         _scratch(weights, len(out)), scratch, out.device
     )
     if isinstance(x, Nvfp4Tensor):
@@ -64,18 +66,22 @@ def launch_fp4_gemm(
         schedule=schedule,
         tiled_codes=tiled_codes,
         tiled_scales=tiled_scales,
+        factors=factors,
+        sorted_factors=sorted_factors,
+        sources=0 if sources is None else sources.data_ptr(),
         words_each_end=words_each_end,
         experts=weights._sizes[0],
     )
     jit.launch(
         native_gemm(gpu.arch),
         out.device,
+        Overlap(writes=[out]),
         schedule=schedule,
         codes=tiled_codes,
         scales=tiled_scales,
         weights=weights._data,
         out=out.view(torch.bfloat16),
-        row_factors=factors,
+        row_factors=sorted_factors,
         factors=weights._factors,
         blocks=blocks or gpu.sms,
         zero_tail=int(zero_tail),
@@ -96,7 +102,7 @@ def max_row_tiles(experts: int, rows: int) -> int:
 
 
 def _scratch(weights: PackedWeights, rows: int) -> list[Buffer]:
-    """The quantizer's three results, and then the three of `ArrangeRows`."""
+    """The quantizer's three results, and then the four of `ArrangeRows`."""
     (experts, _, k), k_tiles = weights._sizes, weights._data.shape[2]
     tiles = max_row_tiles(experts, rows)
     return [
@@ -106,4 +112,5 @@ def _scratch(weights: PackedWeights, rows: int) -> list[Buffer]:
         (torch.int32, (1 + tiles, ENTRY_WORDS)),
         (torch.uint8, (k_tiles, rows, ROW_BYTES)),
         (torch.uint8, (tiles, k_tiles, SCALE_BYTES)),
+        (torch.float32, (rows,)),
     ]

@@ -6,13 +6,14 @@ from dsv4_cute import jit
 from dsv4_cute.formats.packed import LAYOUTS, PackedWeights
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.jit import Gpu, KernelSpec, Overlap
+from dsv4_cute.jit.occupancy import resident_clusters
 from dsv4_cute.ops.common.activation import activation_arguments
 from dsv4_cute.ops.grouped_gemm import plans
+from dsv4_cute.ops.grouped_gemm.rows import Operand
 
 
 def launch_gemm(
-    rows: torch.Tensor,
-    row_scales: torch.Tensor | None,
+    rows: Operand,
     weights: PackedWeights,
     ends: torch.Tensor | None,
     swiglu: SwiGLU | None,
@@ -22,20 +23,24 @@ def launch_gemm(
     expected_rows: int,
     zero_tail: bool,
     settled_ends: bool = False,
+    capacity: int = 0,
 ) -> None:
     """All tensors are dense, and there is at least one row.
 
-    `rows` is bf16, with `row_scales` None or (T or 1, 1); for FP8 it is bytes, with scales (T, K / 128).
     With `out_scales`, the SwiGLU epilogue rounds to bf16, quantizes that to FP8, and writes bytes to `out`.
     `expected_rows` only picks the plan. Without `zero_tail`, rows past the last end are left as they are.
     With `settled_ends` the kernel reads `ends` before its wait.
+    With `capacity`, each expert has so many rows, and `ends` holds how many of them are live.
     """
-    data, factors, device = weights._data, weights._factors, rows.device
+    values, row_scales, sources = rows
+    data, factors, device = weights._data, weights._factors, out.device
     gpu = jit.gpu_of(device)
     experts, slabs, k_tiles, _ = data.shape
-    spec, blocks = plans.choose_plan(
-        gpu, gpu.wgmma, weights._layout, out_scales is not None, experts, slabs, k_tiles, expected_rows
-    )
+    row_scale = weights.compute == "fp8_fast" and row_scales is not None and row_scales.shape[1] == 1
+    form = plans.Form(weights._layout, out_scales is not None, row_scale)
+    spec, tiling = plans.choose_plan(gpu, gpu.wgmma, form, experts, slabs, k_tiles, expected_rows)
+    cluster = tiling.cluster
+    blocks = gpu.sms if cluster == 1 else max(1, resident_clusters(device, cluster)) * cluster  # all run at once
     end_words, words_each_end = offset_words(ends, weights)
     fp16 = out.dtype == torch.float16
     # `factors` stands in for tensors that the kernel is told not to read, which spares compiling it twice.
@@ -43,13 +48,15 @@ def launch_gemm(
         spec,
         device,
         Overlap((ends,) if settled_ends else (), (out, out_scales)),
-        x=rows,
+        x=values,
         row_scales=factors if row_scales is None else row_scales,
         weights=data,
         factors=factors,
         ends=end_words,
         out=out.view(torch.bfloat16) if fp16 else out,
         out_scales=factors if out_scales is None else out_scales,
+        sources=0 if sources is None else sources.data_ptr(),
+        capacity=capacity,
         blocks=blocks,
         settled_ends=int(settled_ends),
         words_each_end=words_each_end,
@@ -71,6 +78,7 @@ def offset_words(ends: torch.Tensor | None, weights: PackedWeights) -> tuple[tor
 def gemm_kernels(arch: str, format: str, compute: str, quantize_out: bool = False) -> set[KernelSpec]:
     """Every kernel that `launch_gemm` may pick for "nvfp4" or "mxfp4" weights, whatever the shapes."""
     layout, shared_bytes = LAYOUTS[format, compute], Gpu(arch, 0).shared_bytes
-    by_load = plans.plans_for(layout, quantize_out, shared_bytes, jit.uses_wgmma(arch))
+    forms = [plans.Form(layout, quantize_out, row_scale) for row_scale in {False, compute == "fp8_fast"}]
+    by_load = [plan for form in forms for plan in plans.plans_for(form, shared_bytes, jit.uses_wgmma(arch)).values()]
     brief = [plans.brief_plan(layout, shared_bytes)] if compute == "bf16" else []
-    return {plan.spec for plan in (*by_load.values(), *brief)}
+    return {plan.spec for plan in (*by_load, *brief)}

@@ -2,9 +2,9 @@
 
 import torch
 
-from dsv4_cute.formats.packed import PackedWeights, unpack_expert
+from dsv4_cute.formats.packed import FP8_MODES, PackedWeights, unpack_expert
 from dsv4_cute.formats.swiglu import SwiGLU, limits_of
-from dsv4_cute.formats.tensors import Fp8Tensor, QuantizedTensor
+from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, QuantizedTensor
 from dsv4_cute.ops.quantize.reference import dequantize, quantize_fp8, quantize_nvfp4
 
 
@@ -32,8 +32,8 @@ def grouped_gemm(
 def rows_as_multiplied(x: torch.Tensor | QuantizedTensor, compute: str) -> torch.Tensor:
     """The fp32 values of the rows, after the rounding that `compute` applies."""
     if isinstance(x, torch.Tensor):
-        if compute == "fp8":
-            return dequantize(quantize_fp8(x, power_of_two=True), torch.float32)
+        if compute in FP8_MODES:
+            return dequantize(quantize_fp8(x, None if compute == "fp8_fast" else FP8_GROUP, True), torch.float32)
         if compute == "fp4":
             return dequantize(quantize_nvfp4(x), torch.float32)
         return x.bfloat16().float()

@@ -14,7 +14,12 @@ from dsv4_cute.ops.common.model import ExpertShapes, Manifest
 from dsv4_cute.ops.common.warmup import BF16, BOTH, FP16, Inputs, Target, Workload, forms
 from dsv4_cute.ops.grouped_gemm.api import grouped_gemm_kernels, run_grouped_gemm
 
-_QUANTIZED_ROWS = {"bf16": ("fp8", "nvfp4", "mxfp4", "fp8 by 12"), "fp8": ("fp8",), "fp4": ("nvfp4",)}
+QUANTIZED_ROWS = {
+    "bf16": ("fp8", "nvfp4", "mxfp4", "fp8 by 12"),
+    "fp8": ("fp8",),
+    "fp8_fast": ("fp8", "fp8 by row"),
+    "fp4": ("nvfp4",),
+}
 
 
 def expert_modes(experts: ExpertShapes | None, compute: str | None) -> list[tuple[str, str]]:
@@ -47,7 +52,7 @@ def kernels(model: Manifest, target: Target) -> set[KernelSpec]:
 
 def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
     for format, mode in expert_modes(model.experts, compute):
-        rows = BF16, FP16, *_QUANTIZED_ROWS[mode]
+        rows = BF16, FP16, *QUANTIZED_ROWS[mode]
         yield from forms(model, _run_grouped_gemm, 6e-3, format=[format], compute=[mode], rows=rows, down=BOTH)
 
 

@@ -12,9 +12,10 @@ from dsv4_cute.kernels.grouped_gemm.tiling import MAX_EXPERTS
 from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, flat, has_aligned_rows
+from dsv4_cute.ops.grouped_gemm.rows import ROW_TYPES
 
-ROW_TYPES = (torch.bfloat16, torch.float16)
 WEIGHT_DTYPES = tuple(dtype for dtype, name in TYPE_NAMES.items() if name in WEIGHT_TYPES)
+FEW_TOKENS = 128  # up to here these kernels' time is latency
 MAX_TOP_K = 256  # a block of the sort has a thread for each slot of a token
 _COLUMNS_A_VECTOR = 256  # 16 bytes in each lane of a warp
 
@@ -31,7 +32,7 @@ _WIDE = _Plan(1024, 4, 2, 2)  # with many it is all bandwidth
 
 
 def _plan_for(tokens: int) -> _Plan:
-    return _THIN if tokens <= 128 else _WIDE
+    return _THIN if tokens <= FEW_TOKENS else _WIDE
 
 
 def launch_permute(
@@ -51,10 +52,8 @@ def launch_permute(
     plan = _plan_for(tokens)
     if plan is _THIN:
         run, shares = 1, _ceil_div(hidden, plan.permute_vectors * _COLUMNS_A_VECTOR * plan.permute_threads // 32)
-    else:  # whole waves of one block an SM, and as few as can be, since each block counts all the ids
-        sms = jit.gpu_of(x.device).sms
-        waves = _ceil_div(tokens, plan.permute_threads // top_k * sms)
-        run, shares = _ceil_div(tokens, waves * sms), 1
+    else:
+        run, shares = _wide_run(tokens, top_k, x.device), 1
     spec = _permute_spec(plan, x.dtype, row_scales is not None)
     x = x if has_aligned_rows(x) else dense(x)
     jit.launch(
@@ -71,31 +70,79 @@ def launch_permute(
     )
 
 
-def launch_combine(rows: torch.Tensor, places: torch.Tensor, topk_weights: torch.Tensor, out: torch.Tensor) -> None:
-    """out[t] is the sum of topk_weights[t, j] x rows[places[t x top_k + j]] over the slots j that have a place.
+def launch_sort(
+    topk_ids: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    places: torch.Tensor,
+    ends: torch.Tensor,
+    sources: torch.Tensor,
+) -> None:
+    """`launch_permute` without the copy: `sources` gets each sorted row's token instead."""
+    (tokens, top_k), plan = topk_ids.shape, _plan_for(len(topk_ids))
+    run = 1 if plan is _THIN else _wide_run(tokens, top_k, ends.device)
+    ids = expert_ids(topk_ids, expert_map)
+    jit.launch(
+        _sort_spec(plan),
+        ends.device,
+        **ids,
+        places=places,
+        sources=sources,
+        ends=ends,
+        run=run,
+        blocks=_ceil_div(tokens, run),
+    )
 
-    `topk_weights` is contiguous.
+
+def _wide_run(tokens: int, top_k: int, device: torch.device) -> int:
+    """Tokens for each block: whole waves of one block an SM, and as few as can be, since each counts all the ids."""
+    sms = jit.gpu_of(device).sms
+    waves = _ceil_div(tokens, _WIDE.permute_threads // top_k * sms)
+    return _ceil_div(tokens, waves * sms)
+
+
+def launch_combine(
+    rows: torch.Tensor,
+    places: torch.Tensor,
+    topk_weights: torch.Tensor,
+    out: torch.Tensor,
+    add: torch.Tensor | None = None,
+) -> None:
+    """out[t] is add[t] plus topk_weights[t, j] x rows[places[t x top_k + j]] over the slots j that have a place.
+
+    `topk_weights` is contiguous, and `add` has aligned rows.
     """
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
-    spec = _combine_spec(_plan_for(out.shape[0]), out.dtype, topk_weights.dtype)
     jit.launch(
-        spec,
+        _combine_spec(_plan_for(out.shape[0]), out.dtype, topk_weights.dtype),
         out.device,
         Overlap(reads_early=[places, topk_weights]),
         rows=rows,
         places=places,
         weights=topk_weights,
         out=result,
+        add=result if add is None else add,
+        has_add=int(add is not None),
     )
     if result is not out:
         out.copy_(result)
 
 
 def permute_kernels(fp8: bool, max_tokens: int) -> set[KernelSpec]:
-    cases = list(itertools.product({_THIN, _plan_for(max_tokens)}, ROW_TYPES))
-    return {_permute_spec(*case, fp8) for case in cases} | {
-        _combine_spec(*case, w) for case in cases for w in WEIGHT_DTYPES
+    return {_permute_spec(plan, dtype, fp8) for plan in (_THIN, _plan_for(max_tokens)) for dtype in ROW_TYPES}
+
+
+def sort_and_combine_kernels(max_tokens: int) -> set[KernelSpec]:
+    plans = _THIN, _plan_for(max_tokens)
+    return {
+        *map(_sort_spec, plans),
+        *itertools.starmap(_combine_spec, itertools.product(plans, ROW_TYPES, WEIGHT_DTYPES)),
     }
+
+
+@functools.cache
+def _sort_spec(plan: _Plan) -> KernelSpec:
+    sizes = {"capacity": MAX_EXPERTS, "threads": plan.permute_threads, "in_flight": 2 * plan.permute_vectors}
+    return kernel_spec("moe.sort.Sort", **sizes)
 
 
 @functools.cache

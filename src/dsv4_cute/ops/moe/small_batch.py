@@ -12,7 +12,8 @@ from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
 from dsv4_cute.ops.common.activation import activation_arguments
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, flat, has_aligned_rows
-from dsv4_cute.ops.moe.permute import ROW_TYPES, expert_ids
+from dsv4_cute.ops.grouped_gemm.rows import ROW_TYPES
+from dsv4_cute.ops.moe.permute import expert_ids
 
 MAX_TOKENS = 8  # the N side of one mma.sync
 MAX_CHOICES = 8  # two for each of a token's four lanes
@@ -20,7 +21,7 @@ MAX_FP8_TOKENS = 2  # each warp quantizes its rows itself, so with more the sort
 
 
 def is_small_batch(experts: Experts, tokens: int, top_k: int) -> bool:
-    max_tokens = {"bf16": MAX_TOKENS, "fp8": MAX_FP8_TOKENS}.get(experts.compute, 0)
+    max_tokens = {"bf16": MAX_TOKENS, "fp4": 0}.get(experts.compute, MAX_FP8_TOKENS)
     return tokens <= max_tokens and top_k <= MAX_CHOICES
 
 
@@ -32,9 +33,10 @@ def launch_small_batch(
     expert_map: torch.Tensor | None,
     activations: torch.Tensor,
     out: torch.Tensor,
+    add: torch.Tensor | None,
     expected_rows: int,
 ) -> None:
-    """`topk_weights` is contiguous, and `activations` is bf16 scratch space of (slots, I)."""
+    """`topk_weights` is contiguous, `add` has aligned rows, and `activations` is bf16 scratch space of (slots, I)."""
     gate_up, down, swiglu, device = experts.gate_up, experts.down, experts.swiglu, x.device
     x, ids = x if has_aligned_rows(x) else dense(x), expert_ids(topk_ids, expert_map)
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
@@ -66,6 +68,8 @@ def launch_small_batch(
         topk_weights=flat(topk_weights).view(torch.uint8),
         weight_type=WEIGHT_TYPES.index(TYPE_NAMES[topk_weights.dtype]),
         out=result,
+        add=result if add is None else add,
+        has_add=int(add is not None),
     )
     if result is not out:
         out.copy_(result)

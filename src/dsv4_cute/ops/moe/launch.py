@@ -1,0 +1,155 @@
+"""The launches of `run_moe`.
+
+a few tokens:     gate/up, down                                    (small_batch.py)
+up to 128:        permute, gate/up, down, combine                  the permute copies rows into sorted order
+more, or if x     sort, [convert x], gate/up, down, combine        the first GEMM gathers rows of x
+is quantized:
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from dsv4_cute.formats.experts import Experts
+from dsv4_cute.formats.packed import FP8_MODES
+from dsv4_cute.formats.tensors import FP8_GROUP, Nvfp4Tensor, count_groups
+from dsv4_cute.jit import KernelSpec
+from dsv4_cute.ops.common.views import dense, has_aligned_rows
+from dsv4_cute.ops.common.workspace import ALIGN, Buffer, carve, workspace_bytes
+from dsv4_cute.ops.fp4_gemm.first_use import fp4_gemm_kernels, require_fp4
+from dsv4_cute.ops.fp4_gemm.launch import fp4_scratch_bytes, launch_fp4_gemm
+from dsv4_cute.ops.grouped_gemm.rows import Operand, conversion_kernels, matrix_in, prepare_rows
+from dsv4_cute.ops.moe.gemms import Activations, activation_buffers, gemms_kernels, launch_gemms
+from dsv4_cute.ops.moe.permute import (
+    FEW_TOKENS,
+    launch_combine,
+    launch_permute,
+    launch_sort,
+    permute_kernels,
+    sort_and_combine_kernels,
+)
+from dsv4_cute.ops.moe.small_batch import (
+    MAX_CHOICES,
+    MAX_FP8_TOKENS,
+    is_small_batch,
+    launch_small_batch,
+    small_batch_kernels,
+)
+from dsv4_cute.ops.quantize.api import quantize_nvfp4_kernels
+
+RowParts = tuple[list[torch.Tensor], str, int]  # from `row_parts`
+
+
+class Buffers(NamedTuple):
+    """What passes between the launches."""
+
+    places: torch.Tensor  # each slot's sorted row
+    sources: torch.Tensor  # each sorted row's token
+    ends: torch.Tensor
+    results: torch.Tensor  # until the second GEMM writes it, it holds the first one's rows
+    row_scales: torch.Tensor  # of those rows, with FP8
+    fp4_scratch: torch.Tensor
+    activations: Activations
+
+
+def launch_moe(
+    x: RowParts,
+    experts: Experts,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    add: torch.Tensor | None,
+    out: torch.Tensor,
+    workspace: torch.Tensor | None,
+    expected_rows: int,
+) -> None:
+    """There is at least one token."""
+    # These copies come first: the last launch reads before its wait, so nothing may part it from the one before.
+    topk_weights = dense(topk_weights, topk_weights.itemsize)
+    add = add if add is None or has_aligned_rows(add) else dense(add)
+    (tensors, format, _), slots = x, topk_ids.numel()
+    if format == "plain" and is_small_batch(experts, *topk_ids.shape):
+        (activations,) = carve([(torch.bfloat16, (slots, experts.intermediate_size))], workspace, out.device)
+        launch_small_batch(
+            tensors[0], experts, topk_ids, topk_weights, expert_map, activations, out, add, expected_rows
+        )
+        return
+    buffers = carve_workspace(experts, slots, workspace)
+    if experts.compute == "fp4":
+        _launch_fp4(x, experts, topk_ids, expert_map, buffers)
+    else:
+        rows = sorted_rows(x, experts, topk_ids, expert_map, buffers)
+        launch_gemms(experts, rows, buffers.ends, buffers.activations, buffers.results, expected_rows)
+    launch_combine(buffers.results, buffers.places, topk_weights, out, add)
+
+
+def sorted_rows(
+    x: RowParts, experts: Experts, topk_ids: torch.Tensor, expert_map: torch.Tensor | None, buffers: Buffers
+) -> Operand:
+    """Sort the slots, and return the first GEMM's rows."""
+    (tensors, format, _), room = x, buffers.results
+    if format != "plain" or len(topk_ids) > FEW_TOKENS:
+        launch_sort(topk_ids, expert_map, buffers.places, buffers.ends, buffers.sources)
+        return prepare_rows(*x, experts.compute, room, buffers.row_scales)._replace(sources=buffers.sources)
+    rows = Operand(room)
+    if experts.compute in FP8_MODES:  # so few rows leave the GEMM bound by memory, and group scales cost nothing
+        rows = Operand(matrix_in(room, room.shape, torch.uint8, room.device), buffers.row_scales)
+    launch_permute(tensors[0], topk_ids, expert_map, buffers.places, buffers.ends, rows.values, rows.scales)
+    return rows
+
+
+def _launch_fp4(
+    x: RowParts, experts: Experts, topk_ids: torch.Tensor, expert_map: torch.Tensor | None, buffers: Buffers
+) -> None:
+    (tensors, format, _), (places, sources, ends, results, _, scratch, activations) = x, buffers
+    require_fp4(results.device)
+    if format == "plain":
+        launch_permute(tensors[0], topk_ids, expert_map, places, ends, results, None)
+    else:
+        launch_sort(topk_ids, expert_map, places, ends, sources)
+    launch_fp4_gemm(
+        results if format == "plain" else Nvfp4Tensor(*tensors),
+        experts.gate_up,
+        ends,
+        experts.swiglu,
+        activations.bf16,
+        zero_tail=False,
+        scratch=scratch,
+        sources=None if format == "plain" else sources,
+    )
+    launch_fp4_gemm(activations.bf16, experts.down, ends, None, results, zero_tail=False, scratch=scratch)
+
+
+def carve_workspace(experts: Experts, slots: int, workspace: torch.Tensor | None = None) -> Buffers:
+    places, sources, ends, results, scales, scratch, *rest = carve(_buffers(experts, slots), workspace, experts.device)
+    return Buffers(places, sources, ends, results, scales, scratch, Activations(*rest))
+
+
+def needed_workspace_bytes(experts: Experts, slots: int) -> int:
+    # The small-batch path keeps its activations in bf16, also where `Buffers` has them only in FP8.
+    small_batch = experts.intermediate_size * MAX_FP8_TOKENS * MAX_CHOICES if experts.compute == "fp8" else 0
+    return workspace_bytes(_buffers(experts, slots)) + small_batch + ALIGN
+
+
+def _buffers(experts: Experts, slots: int) -> list[Buffer]:
+    scratch = 0
+    if experts.compute == "fp4":
+        scratch = torch.sym_max(fp4_scratch_bytes(experts.gate_up, slots), fp4_scratch_bytes(experts.down, slots))
+    return [
+        (torch.int32, (slots,)),
+        (torch.int32, (slots,)),
+        (torch.int32, (experts.num_experts,)),
+        (torch.bfloat16, (slots, experts.hidden_size)),
+        (torch.float32, (slots if experts.compute in FP8_MODES else 0, count_groups(experts.hidden_size, FP8_GROUP))),
+        (torch.uint8, (scratch,)),
+        *activation_buffers(experts, slots),
+    ]
+
+
+def moe_kernels(arch: str, format: str, compute: str, hidden: int, max_tokens: int) -> set[KernelSpec]:
+    """Every kernel that `run_moe` and `run_moe_masked` may launch for "nvfp4" or "mxfp4" weights."""
+    around = sort_and_combine_kernels(max_tokens)
+    if compute == "fp4":
+        return around | permute_kernels(False, max_tokens) | quantize_nvfp4_kernels(arch) | fp4_gemm_kernels(arch)
+    around |= permute_kernels(compute in FP8_MODES, FEW_TOKENS) | conversion_kernels(arch, compute, hidden)
+    return around | gemms_kernels(arch, format, compute) | small_batch_kernels(arch, format, compute)
