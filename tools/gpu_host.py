@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "build" / "gpu"
 SANITIZERS = ("memcheck", "racecheck", "initcheck")
 _NEED_NO_GPU = ("head_accuracy", "perplexity", "plot")
+_NEED_A_SERVER = ("serving",)
 _TEST_PROCESSES = 4
 _INSTALL_TIME = 1_600_000_000  # any fixed time serves
 
@@ -25,7 +26,7 @@ def benchmark_modules() -> list[str]:
     """The GPU benchmarks. Run without arguments, each must launch every kernel that its options can select."""
     paths = sorted((ROOT / "benchmarks").glob("*.py"))
     scripts = [path.stem for path in paths if 'if __name__ == "__main__"' in path.read_text()]
-    return [f"benchmarks.{name}" for name in scripts if name not in _NEED_NO_GPU]
+    return [f"benchmarks.{name}" for name in scripts if name not in _NEED_NO_GPU + _NEED_A_SERVER]
 
 
 def commands_for(task: str, arguments: list[str]) -> list[list[str]]:

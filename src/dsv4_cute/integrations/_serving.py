@@ -9,7 +9,7 @@ import torch
 
 from _dsv4_cute_plugins import NAME, moved_hooks_message
 from dsv4_cute.formats.experts import Experts
-from dsv4_cute.formats.packed import LAYOUTS, PackedWeights, pack_experts
+from dsv4_cute.formats.packed import LAYOUTS, PackedWeights, checked_update, pack_experts, write_update
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
 from dsv4_cute.warming.warm import warmup
@@ -17,10 +17,10 @@ from dsv4_cute.warming.warm import warmup
 
 @contextlib.contextmanager
 def hooking_into(server: str) -> Iterator[None]:
-    """Around code that imports or patches the internals of "vllm" or "sglang": a missing name says what was tested."""
+    """Around code that imports or patches the internals of "vllm" or "sglang": a changed one says what was tested."""
     try:
         yield
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, TypeError) as error:
         raise RuntimeError(moved_hooks_message(server, error)) from error
 
 
@@ -82,9 +82,12 @@ def pack_layer(gate_up: Loaded, down: Loaded, swiglu: SwiGLU) -> Experts:
 
 def update_layer(experts: Experts, gate_up: Loaded, down: Loaded) -> None:
     """Pack reloaded weights into the memory that `experts` has, which captured graphs point to."""
-    for packed, loaded in (experts.gate_up, gate_up), (experts.down, down):
+    updates = []
+    for packed, loaded in (experts.gate_up, gate_up), (experts.down, down):  # both projections change, or neither
         weights, bias = loaded.select(slice(None))
-        packed.update(weights, bias=bias)
+        updates.append((packed, checked_update(packed, weights, None, bias)))
+    for packed, update in updates:
+        write_update(packed, update)
 
 
 def packed_tensors(experts: Experts) -> dict[str, torch.Tensor]:
