@@ -23,12 +23,18 @@ class Mode(NamedTuple):
     bytes_per_weight: float  # as we pack them
     tensor_core_type: torch.dtype
     error_bound: float  # for each row, without SwiGLU
+    group: int | None = None  # FP8 rows arrive with a scale for so many columns; None is one for the row
+
+    @property
+    def fp8(self) -> bool:
+        return self.tensor_core_type == torch.float8_e4m3fn
 
 
 MODES = {
     "nvfp4": Mode("bf16", 1 / 2 + 1 / 16, torch.bfloat16, 4e-3),
     "mxfp4": Mode("bf16", 1 / 2 + 1 / 32, torch.bfloat16, 4e-3),
-    "mxfp4-fp8": Mode("fp8", 1 / 2 + 1 / 64, torch.float8_e4m3fn, 6e-3),  # rows arrive as FP8, a scale for each 128
+    "mxfp4-fp8": Mode("fp8", 1 / 2 + 1 / 64, torch.float8_e4m3fn, 6e-3, group=128),
+    "mxfp4-fp8-fast": Mode("fp8_fast", 1 / 2 + 1 / 64, torch.float8_e4m3fn, 6e-3),
 }
 SWIGLU_ERROR_BOUND = 6e-3
 
@@ -94,10 +100,11 @@ def random_weights(mode: str, gemm: Gemm, device: torch.device) -> Weights:
 
 def random_rows(mode: str, rows: int, k: int, device: torch.device) -> Rows:
     x = torch.randn(rows, k, dtype=torch.bfloat16, device=device)
-    if MODES[mode].compute != "fp8":
+    if not MODES[mode].fp8:
         return x
-    scales = torch.randint(-7, -4, (rows, math.ceil(k / 128)), device=device).float().exp2()
-    return Fp8Tensor((x * 64).clamp(-448, 448).to(torch.float8_e4m3fn), scales)
+    group = MODES[mode].group
+    scales = torch.randint(-7, -4, (rows, math.ceil(k / (group or k))), device=device).float().exp2()
+    return Fp8Tensor((x * 64).clamp(-448, 448).to(torch.float8_e4m3fn), scales, group)
 
 
 def expert_of(weights: Weights, index: int | slice) -> Weights:
@@ -115,7 +122,9 @@ class Expected:
         for expert in sorted({live[0], live[-1], int(counts.argmax())}):
             rows = slice(ends[expert] - int(counts[expert]), ends[expert])
             is_fp8 = isinstance(x, Fp8Tensor)
-            values = dequantize(Fp8Tensor(x.values[rows], x.scales[rows]), torch.float64) if is_fp8 else x[rows]
+            values = (
+                dequantize(Fp8Tensor(x.values[rows], x.scales[rows], x.group), torch.float64) if is_fp8 else x[rows]
+            )
             self.parts.append((rows, values.double() @ dequantize(expert_of(weights, expert), torch.float64).T))
 
     def worst_row_error(self, out: torch.Tensor, *, swiglu: bool = False) -> float:

@@ -1,7 +1,8 @@
 """Time run_grouped_gemm beside Humming, on the same weights and rows, after checking both against float64.
 
-Times are microseconds, and count all that a call launches. "ratio" is Humming's time over ours. The floor is the
-longer of reading the live experts' weights and doing the arithmetic, at rates measured on this card in this run.
+Times are microseconds, and count all that a call launches. Humming runs in each of its settings, and "ratio" is its
+best time over ours. The floor is the longer of reading the live experts' weights and doing the arithmetic, at rates
+measured on this card in this run.
 """
 
 import argparse
@@ -48,7 +49,8 @@ def load_peer(mode: str, gemm: Gemm, weights: cases.Weights) -> HummingGemm | No
     try:
         peer = HummingGemm(mode, weights, [int(counts.sum()) for counts in routings])
         torch.cuda.empty_cache()  # its repacking leaves gigabytes behind, and compiling is slow
-        peer.call(x, routings[0], out)()
+        for setting in peer.options:
+            peer.call(setting, x, routings[0], out)()
     except ModuleNotFoundError as error:
         raise SystemExit(f"{error}: install humming-kernels, or pass --no-peer.") from error
     except Exception:  # a shape that the peer refuses should not cost the rest of the table
@@ -98,8 +100,9 @@ class Bench:
         floor = harness.floor_microseconds(weight_bytes, operations, mode.tensor_core_type)
         record = {"gemm": gemm.name, "load": load, "floor": floor, "share": floor / times["ours"], **times}
         record |= {"error": error, "check": f"WRONG: {', '.join(wrong)}" if wrong else "ok"}
-        if "peer" in times:
-            record["ratio"] = times["peer"] / times["ours"]
+        if self.peer:
+            record["peer"] = min(time for name, time in times.items() if name.startswith("peer"))
+            record["ratio"] = record["peer"] / times["ours"]
         if "swiglu" in times:
             record["swiglu_cost"] = times["swiglu"] / times["ours"] - 1
         if load == "token":
@@ -120,9 +123,9 @@ class Bench:
             return [functools.partial(dsv4_cute.run_grouped_gemm, x, self.packed, e, **keywords) for e in all_ends]
 
         calls["ours"] = ours(out=new_out("ours", self.gemm.n))
-        if self.peer:
-            out = new_out("peer", self.gemm.n)
-            calls["peer"] = [self.peer.call(x, counts, out) for counts in routings]
+        for setting in self.peer.options if self.peer else ():
+            out = new_out(f"peer, {setting}", self.gemm.n)
+            calls[f"peer, {setting}"] = [self.peer.call(setting, x, counts, out) for counts in routings]
         if not self.options.no_swiglu:
             calls["swiglu"] = ours(swiglu=dsv4_cute.SwiGLU(cases.SWIGLU_LIMIT), out=new_out("swiglu", self.gemm.n // 2))
         return calls, outs
@@ -135,8 +138,8 @@ class Bench:
             calls[name][0]()
             is_whole = out.isfinite().all()
             errors[name] = expected.worst_row_error(out, swiglu=name == "swiglu") if is_whole else float("inf")
-        if self.peer:  # this covers the rows that float64 does not
-            errors["ours against peer"] = float(row_errors(outs["ours"], outs["peer"]).max())
+        for name in (name for name in outs if name.startswith("peer")):  # this covers the rows that float64 does not
+            errors[f"ours against {name}"] = float(row_errors(outs["ours"], outs[name]).max())
         bounds = {"ours": MODES[self.mode].error_bound, "swiglu": cases.SWIGLU_ERROR_BOUND}
         over = [name for name, error in errors.items() if error > bounds.get(name, humming_peer.ERROR_BOUND)]
         return errors["ours"], [f"{name} {errors[name]:.1e}" for name in over]

@@ -50,7 +50,8 @@ class HummingMoe:
 
     def __init__(self, gate_up: HummingLayer, down: HummingLayer, mode: str, expert_map: torch.Tensor | None) -> None:
         self.gate_up, self.down, self.expert_map = gate_up, down, expert_map
-        self.fp8 = MODES[mode].compute == "fp8"
+        self.fp8 = MODES[mode].fp8
+        self.row_scale = self.fp8 and MODES[mode].group is None
 
     def grouped(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor, rows: int) -> Call:
         """Our sort and gather, Humming's contiguous GEMMs with its activation between them, and our sum."""
@@ -60,12 +61,15 @@ class HummingMoe:
 
         def call() -> None:
             places = ids.new_empty(slots)
-            gathered = x.new_empty(slots, hidden, dtype=torch.uint8 if self.fp8 else x.dtype)
-            scales = x.new_empty(slots, hidden // 128, dtype=torch.float32) if self.fp8 else None
-            launch_permute(x, ids, self.expert_map, places, offsets[1:], gathered, scales)
-            gathered = gathered.view(torch.float8_e4m3fn) if self.fp8 else gathered
-            sums = self.gate_up(gathered, input_scale=scales, expert_layout=offsets, **first)
             live = {} if self.expert_map is None else {"num_valid_tokens": offsets[-1:]}
+            in_groups = self.fp8 and not self.row_scale  # our permute can quantize only those
+            gathered = x.new_empty(slots, hidden, dtype=torch.uint8 if in_groups else x.dtype)
+            scales = x.new_empty(slots, hidden // 128, dtype=torch.float32) if in_groups else None
+            launch_permute(x, ids, self.expert_map, places, offsets[1:], gathered, scales)
+            gathered = gathered.view(torch.float8_e4m3fn) if in_groups else gathered
+            if self.row_scale:
+                gathered, scales = _process(self.gate_up, gathered, **live)
+            sums = self.gate_up(gathered, input_scale=scales, expert_layout=offsets, **first)
             activations, scales = _process(self.down, sums, **_SWIGLU, **live)
             results = self.down(activations, input_scale=scales, expert_layout=offsets, **second)
             launch_combine(results, places, weights, out)
@@ -112,7 +116,8 @@ class HummingMoe:
 
 
 def _process(consumer: HummingLayer, rows: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-    return may_process_input(consumer.humming_config, rows, use_pdl=True, **options)[:2]
+    values, group_scales, row_scales = may_process_input(consumer.humming_config, rows, use_pdl=True, **options)
+    return values, row_scales if group_scales is None else group_scales
 
 
 def _padded_tables(order: torch.Tensor, ends: torch.Tensor, slots: int, tile: int) -> list[torch.Tensor]:

@@ -108,14 +108,17 @@ def agreement(case: Case) -> tuple[float, float]:
     error = float(row_errors(ours.masked_fill(unseen, 0), theirs.masked_fill(unseen, 0)).max())
     assert error <= 2e-3, f"the scores differ from DeepGEMM's by {error}"
     ours, theirs = (case.contenders[name][0]()[-256:] for name in ("ours", "peer"))
-    return error, float((ours[:, :, None] == theirs[:, None, :]).any(2).float().mean())
+    same = float((ours[:, :, None] == theirs[:, None, :]).any(2).float().mean())
+    assert same >= 0.99, f"only {same:.2%} of the picks are SGLang's"  # scores near the k-th may swap by rounding
+    return error, same
 
 
 def measure(table: harness.Table, name: str, case: Case) -> float | None:
+    checks = agreement(case) if "peer" in case.contenders else (None, None)
     times = harness.compare(case.contenders, seconds=0.05)
     operations = 2 * int(case.lengths.sum()) * HEADS * 128
     floor = harness.floor_microseconds(case.key_bytes, operations, torch.float8_e4m3fn)
-    ratio, checks = (times["peer"] / times["ours"], agreement(case)) if "peer" in times else (None, (None, None))
+    ratio = times["peer"] / times["ours"] if "peer" in times else None
     table.row(
         name, floor, times["ours scores"], times.get("peer scores"), times["ours"], times.get("peer"), ratio, *checks
     )

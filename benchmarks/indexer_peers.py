@@ -28,19 +28,24 @@ def sglang_top_k() -> ModuleType:
     return importlib.import_module("sglang.jit_kernel.dsv4.topk")
 
 
+def _deep_gemm() -> ModuleType:
+    import deep_gemm
+
+    deep_gemm.set_pdl(True)  # dependent launch is off by default
+    return deep_gemm
+
+
 def paged_scores(
     q: torch.Tensor, cache: torch.Tensor, weights: torch.Tensor, lengths: torch.Tensor, table: torch.Tensor
 ) -> Call:
-    import deep_gemm
-
+    deep_gemm = _deep_gemm()
     plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, deep_gemm.get_num_sms())
     width = table.shape[1] * 64
     return lambda: torch.from_dlpack(deep_gemm.fp8_paged_mqa_logits(q, cache, weights, lengths, table, plan, width))
 
 
 def dense_scores(q: torch.Tensor, keys: Fp8Tensor, weights: torch.Tensor, ends: torch.Tensor) -> Call:
-    import deep_gemm
-
+    deep_gemm = _deep_gemm()
     starts = torch.zeros_like(ends)
     return lambda: torch.from_dlpack(
         deep_gemm.fp8_mqa_logits(q, (keys.values, keys.scales[:, 0]), weights, starts, ends)

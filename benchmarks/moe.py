@@ -23,7 +23,7 @@ from testkit.compare import assert_rows_close
 
 DISTINCT = 2  # experts with weights of their own; the rest are copies, which saves packing them
 TOKENS = (1, 8, 64, 512, 8192)
-AGREEMENT = {"bf16": 0.015, "fp8": 0.12}  # with the peer, whose FP8 scales are not powers of two
+AGREEMENT = {"bf16": 0.015, "fp8": 0.12, "fp8_fast": 0.12}  # with the peer, whose FP8 scales are not powers of two
 
 
 class Layer(NamedTuple):

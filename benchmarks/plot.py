@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 TITLES = {
     "nvfp4": "NVFP4 weights, bf16 rows",
     "mxfp4": "MXFP4 weights, bf16 rows",
-    "mxfp4-fp8": "MXFP4 weights, FP8 rows",
+    "mxfp4-fp8": "MXFP4, FP8 rows in groups",
+    "mxfp4-fp8-fast": "MXFP4, FP8 rows with one scale",
 }
 COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#e69f00")  # told apart with any colour vision
 BAR_WIDTH = 0.2
@@ -43,7 +44,7 @@ def main() -> None:
     if not tables:
         raise SystemExit("These results hold no run of the v4 set beside Humming.")
 
-    figure = Figure(figsize=(max(6.5, 4.5 * len(tables)), 3.6), layout="constrained")
+    figure = Figure(figsize=(max(6.5, 3.8 * len(tables)), 3.6), layout="constrained")
     panels = figure.subplots(1, len(tables), sharey=True, squeeze=False)[0]
     for axes, table in zip(panels, tables, strict=True):
         draw_mode(axes, table)
