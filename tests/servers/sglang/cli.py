@@ -1,0 +1,15 @@
+"""SGLang's `sglang` command, with the stand-ins. Its workers import this module too, and so get them."""
+
+import os
+import pkgutil
+
+import tests.servers.sglang.stand_ins  # noqa: F401
+
+if __name__ == "__main__":
+    import sglang.srt.models
+    from sglang.cli.main import main
+
+    models = {module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)}
+    unused = models - {"deepseek_v4", "gpt_oss", "qwen3_moe"}  # each worker would take ten seconds to import them
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
+    main()

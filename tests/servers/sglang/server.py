@@ -1,0 +1,103 @@
+"""`sglang serve` on loopback, and the requests that the tests make of it."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+
+from tests.servers import checkpoints
+from tests.servers.oracle import STEPS, Generation, prompts
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+SMALL = "--context-length 256 --max-total-tokens 32768 --max-running-requests 4 --skip-server-warmup"
+# gpt-oss refuses torch_native attention by name, and intel_amx falls back to it.
+ON_THE_CPU = "--device cpu --kv-cache-dtype bfloat16 --attention-backend intel_amx"
+OURS = "--moe-runner-backend dsv4_cute"
+
+
+def checkpoint(format, **settings):
+    """SGLang reads V4's config as it was released, and not as transformers writes it. See also stand_ins.py."""
+    built = checkpoints.build(format, **settings)
+    if format == "v4":
+        hash_layers = built.config["mlp_layer_types"].count("hash_moe")
+        for name in "layer_types", "mlp_layer_types", "rope_parameters":
+            del built.config[name]
+        yarn = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1}
+        built.config.update(compress_ratios=[0, 0], num_hash_layers=hash_layers, qk_rope_head_dim=64)
+        built.config.update(rope_theta=10000, rope_scaling=yarn)
+        for layer in built.model.model.layers:
+            layer.self_attn.o_b_proj.weight.data.zero_()
+    return built
+
+
+class Server:
+    def __init__(self, client, log_path):
+        self._client, self._log_path = client, log_path
+
+    def log_lines(self, words):
+        return [line for line in self._log_path.read_text().splitlines() if words in line]
+
+    def post(self, route, **body):
+        response = self._client.post(route, json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def generate(self):
+        outputs = self.post(
+            "/generate",
+            input_ids=prompts(),
+            sampling_params={"max_new_tokens": STEPS, "temperature": 0, "ignore_eos": True},
+            return_logprob=True,
+            token_ids_logprob=list(range(checkpoints.VOCABULARY)),
+        )
+        return [
+            Generation(prompt, output["output_ids"], _scores(output["meta_info"]["output_token_ids_logprobs"]))
+            for prompt, output in zip(prompts(), outputs, strict=True)
+        ]
+
+    def update(self, folder):
+        self.post("/update_weights_from_disk", model_path=str(folder))
+
+
+def _scores(steps):
+    return [[score for score, *_ in step] for step in steps]
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def serve(folder, flags, tokenizer=False):
+    """A server that is ready. If it exits first, that is a ChildProcessError which holds its log."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    flags = f"{flags} {SMALL} {ON_THE_CPU} --host 127.0.0.1 --port {port}" + " --skip-tokenizer-init" * (not tokenizer)
+    key = secrets.token_hex()  # the route for weight updates is closed without one
+    flags += f" --admin-api-key {key}"
+    command = [sys.executable, "-m", "tests.servers.sglang.cli", "serve", "--model-path", str(folder), *flags.split()]
+    environment = os.environ | OFFLINE | {"TORCHDYNAMO_DISABLE": "1"}  # SGLang would compile its router, for minutes
+    environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"  # ranks open no port for it
+    log_path = folder / "server.log"
+    with log_path.open("w") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+    try:
+        while "ready to roll" not in log_path.read_text() or not _listens(port):
+            if process.poll() is not None:
+                raise ChildProcessError(log_path.read_text())
+            time.sleep(0.5)
+        headers = {"Authorization": f"Bearer {key}"}
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=600, trust_env=False) as client:
+            yield Server(client, log_path)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        print(log_path.read_text()[-6000:])
