@@ -60,7 +60,7 @@ def eager(mutates: tuple[str, ...]) -> Callable[[Callable[[*Arguments], None]], 
         def run(*arguments: Any) -> None:
             # Plain loops: generators would double the host time.
             for place in tensors:
-                if arguments[place] is not None and arguments[place].requires_grad:
+                if (tensor := arguments[place]) is not None and tensor.requires_grad:
                     arguments = _without_gradients(arguments)
             for place in lists:
                 for tensor in arguments[place]:

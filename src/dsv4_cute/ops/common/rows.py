@@ -7,7 +7,7 @@ import torch
 
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor, QuantizedTensor
 from dsv4_cute.ops.common.views import dense
-from dsv4_cute.torch_state import as_bytes, detached
+from dsv4_cute.torch_state import as_bytes
 
 Rows = torch.Tensor | Nvfp4Tensor | Mxfp4Tensor | Fp8Tensor
 
@@ -47,11 +47,11 @@ def scales_by_row(global_scale: torch.Tensor, shape: Sequence[int]) -> torch.Ten
 def row_parts(x: torch.Tensor | QuantizedTensor) -> tuple[list[torch.Tensor], str, int]:
     """Rows as an opaque function takes them: tensors, with 8-bit types as bytes; the format's name; FP8's group."""
     if isinstance(x, torch.Tensor):
-        return [detached(x)], "plain", 0
+        return [x], "plain", 0
     if isinstance(x, Fp8Tensor):
-        return [as_bytes(x.values), detached(x.scales)], "fp8", x.group or x.shape[-1]
+        return [as_bytes(x.values), x.scales], "fp8", x.group or x.shape[-1]
     if isinstance(x, Nvfp4Tensor):
-        return [x.codes, as_bytes(x.scales), detached(x.global_scale)], "nvfp4", 0
+        return [x.codes, as_bytes(x.scales), x.global_scale], "nvfp4", 0
     assert isinstance(x, Mxfp4Tensor)
     return [x.codes, x.scales.view(torch.uint8)], "mxfp4", 0
 

@@ -10,8 +10,6 @@ def is_dense(tensor: torch.Tensor, align: int = 16) -> bool:
 
 def dense(tensor: torch.Tensor, align: int = 16) -> torch.Tensor:
     """The tensor, or a contiguous and aligned copy of it."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
     # A last axis of length 1 counts as contiguous with any stride, but then cannot be viewed as a narrower type.
     if is_dense(tensor, align) and (not tensor.dim() or tensor.stride(-1) == 1):
         return tensor

@@ -7,7 +7,7 @@ from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.formats.swiglu import SwiGLU, swiglu_from_numbers, swiglu_numbers
 from dsv4_cute.formats.tensors import Nvfp4Tensor
 from dsv4_cute.jit import KernelSpec
-from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.custom_op import eager, opaque
 from dsv4_cute.ops.common.rows import Rows, row_parts, rows_from_parts
 from dsv4_cute.ops.common.views import dense, is_dense, overlap
 from dsv4_cute.ops.fp4_gemm.first_use import fp4_gemm_kernels, require_fp4
@@ -82,6 +82,7 @@ def _traced(
     _multiply(x_tensors, x_format, x_group, weights, offsets, swiglu_from_numbers(*activation), out)
 
 
+@eager(mutates=("out",))
 def _multiply(
     x_tensors: list[torch.Tensor],
     x_format: str,
@@ -91,7 +92,7 @@ def _multiply(
     swiglu: SwiGLU | None,
     out: torch.Tensor,
 ) -> None:
-    if out.device.type == "cpu":
+    if out.is_cpu:
         out.copy_(reference.grouped_gemm(rows_from_parts(x_tensors, x_format, x_group), weights, offsets, swiglu))
     elif out.shape[0]:
         ends = None if offsets is None else dense(offsets, align=4)
