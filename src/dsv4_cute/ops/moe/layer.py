@@ -9,6 +9,7 @@ import torch
 from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import PackedWeights, write_update
 from dsv4_cute.formats.state import checked_state, state_fields, to_state
+from dsv4_cute.ops.common.rows import Rows
 from dsv4_cute.ops.moe.api import run_moe
 
 _Conversion = Callable[[torch.Tensor], torch.Tensor]
@@ -28,7 +29,7 @@ class MoeLayer(torch.nn.Module):
         # Not buffers: code that walks a model's buffers would cast the fp32 factors, or save the private layout.
         self.experts = experts
 
-    def forward(self, x: Any, topk_ids: torch.Tensor, topk_weights: torch.Tensor, **keywords: Any) -> torch.Tensor:
+    def forward(self, x: Rows, topk_ids: torch.Tensor, topk_weights: torch.Tensor, **keywords: Any) -> torch.Tensor:
         """`run_moe` with this layer's experts, and with any of its keywords."""
         return run_moe(x, self.experts, topk_ids, topk_weights, **keywords)
 
