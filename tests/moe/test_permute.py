@@ -111,7 +111,8 @@ def test_permute(cuda, tokens, top_k, experts, hidden, id_type, map_type, dtype,
         (5000, 6, 1040, torch.bfloat16, torch.float32),
     ],
 )
-def test_sum(cuda, tokens, top_k, hidden, dtype, weight_type):
+@pytest.mark.no_dry_run  # alone, the launch follows no GEMM, which recording refuses
+def test_combine(cuda, tokens, top_k, hidden, dtype, weight_type):
     slots = tokens * top_k
     rows = torch.randn(slots, hidden, device=cuda).bfloat16()
     places = torch.randperm(slots, device=cuda).int()
