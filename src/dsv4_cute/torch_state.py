@@ -27,7 +27,7 @@ class _FullPrecision:
     """
 
     def __init__(self) -> None:
-        self._setting: Any = torch.backends.mkldnn.matmul
+        self._setting: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         self._lock = threading.Lock()
         self._users = 0
         self._lowered_to: str | None = None

@@ -7,40 +7,38 @@ nothing of autograd: hand it the caller's tensors as they are, without `detach`.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVarTuple
+from typing import Any, TypeVar, cast
 
 import torch
 
 from dsv4_cute.torch_state import detached, plain_torch
 
-Arguments = TypeVarTuple("Arguments")
+Body = TypeVar("Body", bound=Callable[..., None])
 
 # `torch.autograd.graph.increment_version` at half its host time. It passes over inference tensors, which have none.
 _increment_versions = torch._C._increment_version
 
 
-def opaque(
-    name: str, mutates: tuple[str, ...]
-) -> Callable[[Callable[[*Arguments], None]], Callable[[*Arguments], None]]:
+def opaque(name: str, mutates: tuple[str, ...]) -> Callable[[Body], Body]:
     """`eager`, and one node for `torch.compile`. Eager calls skip the dispatcher's host time."""
 
-    def decorate(body: Callable[[*Arguments], None]) -> Callable[[*Arguments], None]:
+    def decorate(body: Body) -> Body:
         run = eager(mutates)(body)
         operator = torch.library.custom_op(f"dsv4_cute::{name}", run, mutates_args=mutates)
 
         @functools.wraps(body)
-        def call(*arguments: *Arguments) -> None:
+        def call(*arguments: Any) -> None:
             if torch.compiler.is_compiling():
                 operator(*_without_gradients(arguments))
             else:
                 run(*arguments)
 
-        return call
+        return cast(Body, call)
 
     return decorate
 
 
-def eager(mutates: tuple[str, ...]) -> Callable[[Callable[[*Arguments], None]], Callable[[*Arguments], None]]:
+def eager(mutates: tuple[str, ...]) -> Callable[[Body], Body]:
     """Shield a body from torch's state, and tell torch what it has written.
 
     Gradients are cut, with a warning. The mutated tensors' versions rise, although a kernel writes behind torch's back,
@@ -48,7 +46,7 @@ def eager(mutates: tuple[str, ...]) -> Callable[[Callable[[*Arguments], None]], 
     annotations, so that a call looks at nothing else: this lies on the path of every launch.
     """
 
-    def decorate(body: Callable[[*Arguments], None]) -> Callable[[*Arguments], None]:
+    def decorate(body: Body) -> Body:
         parameters = inspect.signature(body).parameters
         types = [parameter.annotation for parameter in parameters.values()]
         tensors = [place for place, type in enumerate(types) if type in (torch.Tensor, torch.Tensor | None)]
@@ -84,7 +82,7 @@ def eager(mutates: tuple[str, ...]) -> Callable[[Callable[[*Arguments], None]], 
                 body(*arguments)
             _increment_versions(written)
 
-        return run
+        return cast(Body, run)
 
     return decorate
 

@@ -48,11 +48,11 @@ def run_moe(
         out = torch.empty(shape, dtype=dtype, device=device)
     else:
         check_tensor("out", out, (dtype,), shape, device)
-    rest = topk_ids, topk_weights, expert_map, add, expected_rows, out, workspace
+    routing = topk_ids, topk_weights, expert_map
     if torch.compiler.is_compiling():
-        _traced(*row_parts(x), *experts_parts(experts), *rest)
+        _traced(*row_parts(x), *experts_parts(experts), *routing, add, expected_rows, out, workspace)
     else:  # spares the host taking the experts apart and putting them together again
-        _run(*row_parts(x), experts, *rest)
+        _run(*row_parts(x), experts, *routing, add, expected_rows, out, workspace)
     return out
 
 
