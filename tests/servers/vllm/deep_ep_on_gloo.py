@@ -16,16 +16,22 @@ Config = EventOverlap = object  # vLLM names them in annotations
 def install():
     """In place of the `deep_ep` package, which vLLM imports only beside a GPU."""
     sys.modules["deep_ep"] = sys.modules[__name__]
-    from vllm.model_executor.layers.fused_moe import all2all_utils
+    from vllm.model_executor.layers.fused_moe import all2all_utils, utils
     from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_ll
 
     all2all_utils.DeepEPHTPrepareAndFinalize = deepep_ht.DeepEPHTPrepareAndFinalize
     all2all_utils.DeepEPLLPrepareAndFinalize = deepep_ll.DeepEPLLPrepareAndFinalize
     all2all_utils.DEEPEP_QUANT_BLOCK_SHAPE = deepep_ll.DEEPEP_QUANT_BLOCK_SHAPE
+    utils.per_token_group_quant_fp8 = in_fp8  # vLLM's is Triton's, whose interpreter rounds to FP8 wrongly
     ranks, buffer = dist.get_world_size(), Buffer()
     manager = SimpleNamespace(rank=dist.get_rank(), world_size=ranks, dp_world_size=ranks, get_handle=lambda _: buffer)
     all2all_utils.get_ep_all2all_manager = lambda: manager
     return buffer
+
+
+def in_fp8(rows, group=128, **unused):
+    rounded = quantize_fp8(rows, group=group)
+    return rounded.values, rounded.scales
 
 
 class Buffer:
@@ -64,8 +70,8 @@ class Buffer:
             block[: len(tokens)] = x[tokens]
         self.sent_type = rows.dtype
         if use_fp8:
-            rounded = quantize_fp8(rows)
-            rows, self.sent_type = (rounded.values, rounded.scales.mT.contiguous().mT), rounded.values.dtype
+            values, scales = in_fp8(rows)
+            rows, self.sent_type = (values, scales.mT.contiguous().mT), values.dtype  # scales lie by columns
         counts = torch.tensor([len(tokens) for tokens, _ in places], dtype=torch.int32)
         return rows, counts, places, DONE, lambda: None
 

@@ -32,10 +32,11 @@ def test_logits_match_transformers_before_and_after_reloads(ranks, format, tmp_p
     checkpoint = build(format)
     right, wrong = checkpoint.save(tmp_path / "right"), checkpoint.misnumbered().save(tmp_path / "wrong")
     log = tmp_path / "log"
+    bound = FP8_BOUND if ON_GPU and format == "v4" else oracle.BOUND  # there vLLM rounds V4's dense rows and its cache
     with running(right, log, **RANKS[ranks]) as generate:
-        oracle.assert_matches(checkpoint.model, generate())
-        oracle.assert_differs(checkpoint.model, generate(reload=wrong))
-        oracle.assert_matches(checkpoint.model, generate(reload=right))
+        oracle.assert_matches(checkpoint.model, generate(), bound)
+        oracle.assert_differs(checkpoint.model, generate(reload=wrong), bound)
+        oracle.assert_matches(checkpoint.model, generate(reload=right), bound)
     experts = checkpoints.EXPERTS // size if ranks == "expert_parallel" else checkpoints.EXPERTS
     assert LOG_LINE.findall(log.read_text()) == size * [
         (str(experts), "MXFP4" if format in ("v4", "gpt-oss") else "NVFP4")

@@ -46,6 +46,11 @@ def dispatch_and_combine(rank, folder, all2all_backend, compute):
     [
         ("allgather_reducescatter", "v4", "bf16", "None"),
         ("deepep_high_throughput", "modelopt", "bf16", "torch.bfloat16"),
+        ("deepep_high_throughput", "v4", "fp8", "torch.float8_e4m3fn"),
+        ("deepep_high_throughput", "v4", "fp8_fast", "torch.float8_e4m3fn"),
+        ("deepep_low_latency", "compressed-tensors", "bf16", "torch.bfloat16"),
+        ("deepep_low_latency", "gpt-oss", "fp8", "torch.float8_e4m3fn"),
+        ("deepep_low_latency", "v4", "fp8_fast", "torch.float8_e4m3fn"),
     ],
 )
 def test_rows_go_through_vllms_dispatcher(all2all_backend, format, compute, sent, tmp_path):
@@ -58,16 +63,24 @@ def test_rows_go_through_vllms_dispatcher(all2all_backend, format, compute, sent
         assert sent_type == sent
 
 
-def refusal_of_another_dispatcher(rank, folder):
-    with pytest.raises(ValueError) as refusal:
-        data_parallel(rank, folder, "flashinfer_nvlink_one_sided")
-    return str(refusal.value)
+def refusal(rank, folder, all2all_backend, compute):
+    os.environ["DSV4_CUTE_COMPUTE"] = compute
+    with pytest.raises(ValueError) as error:
+        data_parallel(rank, folder, all2all_backend)
+    return str(error.value)
 
 
-def test_another_dispatcher_is_refused_by_name(tmp_path):
+@pytest.mark.parametrize(
+    ("all2all_backend", "compute", "named"),
+    [
+        ("flashinfer_nvlink_one_sided", "bf16", "--all2all-backend flashinfer_nvlink_one_sided"),
+        ("deepep_low_latency", "fp4", "DSV4_CUTE_COMPUTE=fp4 with deepep_low_latency"),
+    ],
+)
+def test_a_dispatch_that_we_cannot_serve_is_named(all2all_backend, compute, named, tmp_path):
     folder = checkpoints.build("modelopt").save(tmp_path / "model")
-    for message in run_on_ranks(2, refusal_of_another_dispatcher, folder, scratch=tmp_path):
-        assert "--all2all-backend flashinfer_nvlink_one_sided" in message
+    for message in run_on_ranks(2, refusal, folder, all2all_backend, compute, scratch=tmp_path):
+        assert named in message
 
 
 PLACEMENT = torch.tensor([5, 0, 7, 1, 2, 6, 3, 4])  # the expert in each place: some change ranks, and some do not

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.integrations._serving import refuse
 
-DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput")
+DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
 GPT_OSS_SWIGLU = SwiGLU(7.0, 1.702, 1.0)  # vLLM's layer does not carry these numbers: its kernels know them
 
 
@@ -34,7 +34,7 @@ def check_engine(config: Any) -> None:
     )
 
 
-def check_layer(layer: Any, block: int, is_gpt_oss: bool) -> None:
+def check_layer(layer: Any, compute: str, block: int, is_gpt_oss: bool) -> None:
     """`block` is the number of columns that share a scale."""
     moe = layer.moe_config
     parallel, columns = moe.moe_parallel_config, moe.intermediate_size_per_partition
@@ -46,6 +46,7 @@ def check_layer(layer: Any, block: int, is_gpt_oss: bool) -> None:
             f"--all2all-backend {parallel.all2all_backend} (it takes {', '.join(DISPATCHERS)})": (
                 parallel.use_all2all_kernels and parallel.all2all_backend not in DISPATCHERS
             ),
+            "DSV4_CUTE_COMPUTE=fp4 with deepep_low_latency": compute == "fp4" and moe.use_deepep_ll_kernels,
             "apply_router_weight_on_input": layer.apply_router_weight_on_input,
             "shared experts that are fused into the routed ones": layer.expert_map_manager.num_fused_shared_experts,
             "NVFP4 experts with biases": moe.has_bias and block == 16,  # vLLM makes no parameters for them

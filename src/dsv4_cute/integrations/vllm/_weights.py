@@ -20,7 +20,7 @@ from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import MXFP4_BLOCK, NVFP4_BLOCK
 from dsv4_cute.integrations import _serving as serving
-from dsv4_cute.integrations.vllm._experts import TokenExperts, dispatch_quantization
+from dsv4_cute.integrations.vllm._experts import MaskedExperts, TokenExperts, dispatch_quantization
 from dsv4_cute.integrations.vllm._refusals import activation_of, check_layer
 
 _takeover = serving.Takeover(init_logger(f"vllm.{NAME}").info)  # only loggers under "vllm" reach its log
@@ -101,7 +101,7 @@ class Method(FusedMoEMethodBase):
 
     def _prepare_to_run(self, layer: Any, experts: Experts) -> None:
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        step = TokenExperts
+        step = MaskedExperts if self.moe.use_batched_activation_format else TokenExperts
         self.moe_kernel = make_moe_kernel(
             self.moe_quant_config, self.moe, step, layer._expert_routing_tables(), experts_kwargs={"experts": experts}
         )
@@ -153,8 +153,7 @@ def _make_ours(method: Any, layer: Any) -> Any:
     foreign = f"{layer.layer_name}, whose experts are not in a known MXFP4 or NVFP4 format ({theirs.__name__})"
     serving.refuse({foreign: theirs not in LAYOUTS})
     layout = LAYOUTS[theirs]
-    serving.compute_mode(layout.format)  # a wrong mode should not wait for the weights to load
-    check_layer(layer, layout.block, layout.is_gpt_oss)
+    check_layer(layer, serving.compute_mode(layout.format), layout.block, layout.is_gpt_oss)
     method.__class__ = _mixed_with(theirs)
     method.layout, method.swiglu = layout, activation_of(layer, layout.is_gpt_oss)
     _takeover.expect_layer()
