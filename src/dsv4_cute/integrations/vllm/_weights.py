@@ -52,7 +52,7 @@ class Layout(NamedTuple):
 
 
 # By exact class: a subclass may keep its weights in another way.
-LAYOUTS = {
+LAYOUTS: dict[type, Layout] = {
     Mxfp4MoEMethod: Layout("mxfp4"),
     GptOssMxfp4MoEMethod: Layout("mxfp4", is_gpt_oss=True),
     ModelOptNvFp4FusedMoE: Layout("nvfp4", global_scale="weight_scale_2"),
