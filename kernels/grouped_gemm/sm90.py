@@ -21,16 +21,11 @@ def _piece_width(width: int, slabs: int) -> int:
     return 16 * math.ceil(width / math.ceil(width / widest) / 16)
 
 
-def _batch_size(width: int, slabs: int) -> int:
-    """wgmmas that start together. The weights of two batches, four registers a wgmma, lie beside the accumulators."""
-    return 4 if slabs * width // 2 + 2 * 4 * 4 <= _ACCUMULATOR_REGISTERS else 2
-
-
 class GroupedGemm(GroupedGemmBase):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self.dtype = Float8E4M3FN if self.tiling.fp8 else BFloat16
-        if self.tiling.group_scales and self.tiling.warpgroups == 2:
+        if self.tiling.group_scales and self.tiling.width > 96:
             self.registers = 24, 240  # the partial sums take all that the producer can spare
 
     def multiply(
@@ -49,21 +44,20 @@ class GroupedGemm(GroupedGemmBase):
         slab: Int32,
         split: Int32,
     ) -> None:
-        """The tensor cores keep the accumulators. A batch of weights is decoded while the one before is multiplied.
+        """The tensor cores keep the accumulators. One panel's weights are decoded while the last are multiplied.
 
         Each stage is drained: ptxas serializes wgmmas that stay in flight from one pass of the loop to the next.
         """
         t = self.tiling
-        batch = _batch_size(width, t.slabs_per_warpgroup)
         stage, phase = self.stages.place(count)
         for _ in cutlass.range(stages, unroll=1):
             self.stages.wait_full(stage, phase)
             for s in cutlass.range_constexpr(t.slabs_per_warpgroup):
                 codes, levels = self.load_unit(stage, slab + s, split)
-                for first in cutlass.range_constexpr(0, 4 * t.panels_per_k_tile, batch):
-                    weights = self.decode(codes, levels, first, batch)
-                    self._start(range(width), accumulators[None, s], weights, self.panels(stage, split), first)
-                    if cutlass.const_expr((s, first) != (0, 0)):
+                for panel in cutlass.range_constexpr(t.panels_per_k_tile):
+                    weights = self.decode(codes, levels, 4 * panel, 4)
+                    self._start(range(width), accumulators[None, s], weights, self.panels(stage, split), panel)
+                    if cutlass.const_expr((s, panel) != (0, 0)):
                         warpgroup.wait_group(1)
             warpgroup.wait_group(0)
             self.stages.release(stage)
@@ -107,12 +101,9 @@ class GroupedGemm(GroupedGemmBase):
                 warpgroup.wait_group(0)
                 self.add_scaled(accumulators[None, s], partials, tokens, scales)
 
-    def _start(self, tokens: range, accumulators: cute.Tensor, weights: list[Any], panels: Int32, first: int) -> None:
-        """Start a k-tile's wgmmas from `first` on, as one group. They lie within one panel, which has four.
-
-        With group scales they begin new accumulators.
-        """
-        t, count, panel = self.tiling, len(weights) // 4, first // 4
+    def _start(self, tokens: range, accumulators: cute.Tensor, weights: list[Any], panels: Int32, panel: int) -> None:
+        """Start the four wgmmas of one panel's `tokens`, as one group. With group scales they begin new sums."""
+        t = self.tiling
         width, depth = len(tokens), 32 * 8 // self.dtype.width
         operands = (64, width, depth), warpgroup.OperandSource.RMEM, OperandMajorMode.K, OperandMajorMode.K
         if t.fp8:
@@ -128,13 +119,13 @@ class GroupedGemm(GroupedGemmBase):
         pointer = cute.make_ptr(self.dtype, panels, cutlass.AddressSpace.smem, assumed_align=1024)
         in_stage = cute.make_tensor(cute.recast_ptr(pointer, rows.inner), layout)
         b = mma.make_fragment_B(mma.get_slice(0).partition_B(in_stage))  # (descriptor, 1, MMAs, offset)
-        a = cute.make_rmem_tensor(mma.partition_shape_A((64, count * depth)), self.dtype)  # (values, 1, MMAs)
+        a = cute.make_rmem_tensor(mma.partition_shape_A((64, 4 * depth)), self.dtype)  # (values, 1, MMAs)
         for i, word in enumerate(weights):
             cute.recast_tensor(a, Int32)[i] = word
         c = cute.make_tensor(accumulators.iterator, cute.make_layout(mma.partition_shape_C((64, width))))
 
         warpgroup.fence()
-        for i in range(count):
+        for i in range(4):
             mma.set(warpgroup.Field.ACCUMULATE, not t.group_scales or i > 0)
-            cute.gemm(mma, c, a[None, None, i], b[None, None, first % 4 + i, 1], c)
+            cute.gemm(mma, c, a[None, None, i], b[None, None, i, 1], c)
         warpgroup.commit_group()

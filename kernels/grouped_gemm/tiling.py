@@ -101,10 +101,15 @@ class Tiling:
         return (1 if self.quantize_out else 2) * (1 if self.width <= ROUND else 2)
 
     @property
-    def stage_bytes(self) -> int:
+    def used_stage_bytes(self) -> int:
         main_loop = self.units_at + self.slabs * self.splits * self.unit_bytes
         epilogue = self.sheets_at + self.slabs * self.sheets_per_slab * SHEET_BYTES
-        return _round_up(max(main_loop, epilogue), 1024)
+        return max(main_loop, epilogue)
+
+    @property
+    def stage_bytes(self) -> int:
+        """The swizzle needs panels at multiples of 1024. The last stage is not padded."""
+        return _round_up(self.used_stage_bytes, 1024)
 
     # After the stages: FP8 row scales, headers, a cluster's FP8 maxima, the experts' end rows, the rows of x that the
     # producer is gathering, and the barriers.
@@ -121,11 +126,12 @@ class Tiling:
     @property
     def stages(self) -> int:
         fixed = self.scale_slots * self.scale_slot_bytes + 2 * MAXIMA_BYTES + 4 * MAX_EXPERTS + self.sources_bytes + 16
-        return min(self.max_stages, (self.shared_kib * 1024 - fixed) // (self.stage_bytes + HEADER_BYTES + 16))
+        room = self.shared_kib * 1024 - fixed + self.stage_bytes - self.used_stage_bytes
+        return min(self.max_stages, room // (self.stage_bytes + HEADER_BYTES + 16))
 
     @property
     def row_scales_at(self) -> int:
-        return self.stages * self.stage_bytes
+        return (self.stages - 1) * self.stage_bytes + self.used_stage_bytes
 
     @property
     def headers_at(self) -> int:

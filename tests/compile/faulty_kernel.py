@@ -4,11 +4,13 @@ import cutlass
 import cutlass.cute as cute
 
 from dsv4_cute.kernels.common.arguments import size, tensor
+from dsv4_cute.kernels.common.ptx.inline import effect
 
 
 class Faulty:
-    def __init__(self, shared_kib=99, launch_kib=0, local_array=False):
+    def __init__(self, shared_kib=99, launch_kib=0, local_array=False, cluster_copy=False):
         self.shared_kib, self.local_array = shared_kib, local_array
+        self.cluster_copy = cluster_copy
         self.launch_bytes = launch_kib * 1024 or None  # in traced code, DSL 4.8 takes only numbers for `or`
 
     def arguments(self):
@@ -30,4 +32,7 @@ class Faulty:
             for i in range(x[1]):
                 too_many_registers[i] = x[i] * i
             value = too_many_registers[value]
+        if cutlass.const_expr(self.cluster_copy):
+            copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], 16, [$2];"
+            effect(copy, value, x.iterator.toint(), x[2])
         x[thread] = value

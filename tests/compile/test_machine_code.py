@@ -32,6 +32,10 @@ def test_a_spill_is_found(compile_faulty):
     assert "local memory" in fault
 
 
+def test_a_system_call_is_found(compile_faulty):
+    assert "a system call" in faults_of(compile_faulty(cluster_copy=True))
+
+
 def test_too_large_a_launch_is_found(compile_faulty):
     assert faults_of(compile_faulty(launch_kib=100)) == ["too much shared memory"]
 

@@ -77,6 +77,12 @@ def test_the_driver_says_how_many_clusters_fit_even_inside_a_capture(cuda):
     assert alone == sms and sms // 2 < 4 * fours <= 2 * pairs <= sms
 
 
+@pytest.mark.parametrize("quantize_out", [False, True])
+def test_the_widest_fp8_plan_keeps_its_fifth_stage(quantize_out):
+    """It has a few hundred bytes of shared memory to spare."""
+    assert plans_of("mxfp4-fp8", wgmma=True, quantize_out=quantize_out)["n256"].tiling.stages == 5
+
+
 def test_the_grid_follows_the_drivers_answer(monkeypatch):
     monkeypatch.setattr("dsv4_cute.ops.grouped_gemm.launch.resident_clusters", lambda device, size: 27)
     packed, x = pack("mxfp4-fp8", random_fp4("mxfp4", (256, 1024), "meta")), torch.empty(1, 1024, device="meta")

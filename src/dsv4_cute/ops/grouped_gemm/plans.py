@@ -80,8 +80,6 @@ def choose_plan(gpu: Gpu, wgmma: bool, form: Form, experts: int, slabs: int, k_t
         return split_k
     # The narrowest plan that decodes the weights least often, for an expert that is fuller than most.
     full = rows_each + (1.5 * math.sqrt(rows_each) if experts > 1 else 0)
-    if wgmma and form.row_scale and full > others[-1].tiling.width:
-        others.pop()  # FP8 tiles of two slabs wait for their rows, so n256 pays only if one tile holds the expert
     if busy_experts * slabs <= gpu.sms:  # each slab can have a block, unless a warpgroup takes two
         others.sort(key=lambda plan: plan.tiling.slabs_per_warpgroup)
     return min(others, key=lambda plan: math.ceil(full / plan.tiling.width))

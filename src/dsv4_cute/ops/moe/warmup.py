@@ -16,7 +16,8 @@ from dsv4_cute.ops.moe.launch import moe_kernels
 from dsv4_cute.ops.moe.masked import run_moe_masked
 
 # Where the intermediate rows are quantized, a last-bit difference between the two sides can move them to other codes.
-_TOLERANCES = {"bf16": 1e-2, "fp8": 3e-2, "fp8_fast": 3e-2, "fp4": 1e-1}
+# Hopper's short accumulator moves so many that, at worst, the two sides round independently, each by up to 4%.
+_TOLERANCES = {"bf16": 1e-2, "fp8": 3e-2, "fp8_fast": 6e-2, "fp4": 1e-1}
 
 
 def kernels(model: Manifest, target: Target) -> set[KernelSpec]:
