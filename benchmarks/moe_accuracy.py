@@ -2,16 +2,18 @@
 
 "arithmetic" is measured against the same 4-bit weights with nothing else rounded, and "with weights" against the
 Gaussian weights before quantizing. Rows are Gaussian too, or have 8 columns 30 times larger, as real ones do.
+A second table is one GEMM's error against its operands as multiplied, on data of mean zero and of one sign.
 """
 
 import torch
 
 from benchmarks import harness
 from benchmarks.gemm_cases import MODES, SWIGLU_LIMIT, TOP_K
-from dsv4_cute import Experts, SwiGLU, pack_weights, quantize_mxfp4, quantize_nvfp4, run_moe
+from dsv4_cute import Experts, SwiGLU, pack_weights, quantize_mxfp4, quantize_nvfp4, run_grouped_gemm, run_moe
 from dsv4_cute.ops.grouped_gemm.reference import apply_swiglu
 from dsv4_cute.ops.quantize.reference import dequantize
 from testkit.compare import row_errors
+from testkit.gemm import exact_gemm, pack
 
 HIDDEN, INTERMEDIATE, TOKENS = 4096, 2048, 512  # V4-Flash's expert
 SWIGLU = SwiGLU(SWIGLU_LIMIT)
@@ -21,6 +23,23 @@ def exact_layer(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, weig
     """Slot j of every token goes to expert j."""
     results = apply_swiglu(x.double() @ gate_up.double().mT, SWIGLU) @ down.double().mT
     return (results * weights.T[..., None]).sum(0)
+
+
+def print_accumulator_errors(device: torch.device) -> None:
+    depths = 2048, 4096, 7168
+    table = harness.Table({"mode": "", "data": "", **{f"K = {k}, worst": ".2%" for k in depths}}, first_width=14)
+    for mode in MODES:
+        for name, spread in ("mean zero", torch.clone), ("one sign", torch.abs):
+            errors = []
+            for k in depths:
+                w = (quantize_nvfp4 if mode == "nvfp4" else quantize_mxfp4)(
+                    spread(torch.randn(1, 1024, k, device=device))
+                )
+                x = spread(torch.randn(TOKENS, k, device=device)).bfloat16()
+                errors.append(
+                    float(row_errors(run_grouped_gemm(x, pack(mode, w)), exact_gemm(mode, x, w, [TOKENS])).max())
+                )
+            table.row(mode, name, *errors)
 
 
 def main() -> None:
@@ -35,7 +54,7 @@ def main() -> None:
 
     print(f"{harness.card()}. Relative error of a row, over {TOKENS} rows.\n")
     columns = dict.fromkeys(["arithmetic, median", "arithmetic, worst", "with weights, median"], ".2%")
-    table = harness.Table({"mode": "", "rows": "", **columns}, first_width=10)
+    table = harness.Table({"mode": "", "rows": "", **columns}, first_width=14)
     for mode in MODES:
         quantized = [(quantize_nvfp4 if mode == "nvfp4" else quantize_mxfp4)(each) for each in originals]
         experts = Experts(*(pack_weights(each, compute=MODES[mode].compute) for each in quantized), SWIGLU)
@@ -44,6 +63,8 @@ def main() -> None:
             out = run_moe(x, experts, ids, weights)
             arithmetic, total = (row_errors(out, exact_layer(x, *each, weights)) for each in (values, originals))
             table.row(mode, name, float(arithmetic.median()), float(arithmetic.max()), float(total.median()))
+    print()
+    print_accumulator_errors(device)
 
 
 if __name__ == "__main__":
