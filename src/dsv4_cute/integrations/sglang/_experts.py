@@ -9,7 +9,12 @@ from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.moe_runner.base import DispatchMoeRunnerCore
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
-from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPLLCombineInput, DeepEPNormalCombineInput
+from sglang.srt.layers.moe.token_dispatcher.deepep import (
+    DeepEPLLCombineInput,
+    DeepEPLLDispatchOutput,
+    DeepEPNormalCombineInput,
+    DeepEPNormalDispatchOutput,
+)
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.utils import get_deepep_mode, get_moe_a2a_backend, resolve_moe_runner_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
@@ -149,9 +154,9 @@ class ExpertRunner(DispatchMoeRunnerCore):
         return resolve_moe_runner_backend(NAME)
 
     def run_from_dispatch(self, dispatched: Any, experts: Experts, config: Any, hooks: Any = None) -> Any:
-        if dispatched.format.is_deepep_ll():
+        if isinstance(dispatched, DeepEPLLDispatchOutput):
             return _run_low_latency(dispatched, experts)
-        if dispatched.format.is_deepep_normal():
+        if isinstance(dispatched, DeepEPNormalDispatchOutput):
             return _run_deepep_normal(dispatched, experts)
         return _run_standard(dispatched, experts, config.num_experts)
 

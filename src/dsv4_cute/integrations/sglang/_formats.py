@@ -43,7 +43,7 @@ _FORMAT_OF_METHOD = {
 def format_of(layer: Any) -> Format:
     """Ask SGLang how it would serve the layer, since that applies the checkpoint's lists of excluded layers."""
     config = layer.quant_config
-    method = None if config is None else config.get_quant_method(layer, layer.layer_name)
+    method: Any = None if config is None else config.get_quant_method(layer, layer.layer_name)
     method, layer.scheme = layer.scheme or method, None  # compressed-tensors leaves its real choice on the layer
     name = "UnquantizedFusedMoEMethod" if method is None else type(method).__name__
     if name == "Fp8MoEMethod" and method.is_fp4_expert:
