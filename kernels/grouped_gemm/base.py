@@ -119,7 +119,7 @@ class GroupedGemmBase:
             cute.arch.setmaxregister_decrease(self.registers[0])
             self.producer.run(atom, inputs, warp & 3)
             if zero_tail != 0:
-                self.zero_rows_from(self.producer.live_rows(inputs.offsets), out.values)
+                self.zero_rows_from(load_shared(self.stages.live_rows(), 1)[0], out.values)
         else:
             cute.arch.setmaxregister_increase(self.registers[1])
             # In this order, since the launch states `Overlap.writes`.

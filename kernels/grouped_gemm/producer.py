@@ -19,6 +19,7 @@ from cutlass import Int32, Int64
 from dsv4_cute.kernels.common.integers import divide, divide_up
 from dsv4_cute.kernels.common.ptx.async_copy import cache_policy, copy_bulk, prefetch_bulk
 from dsv4_cute.kernels.common.ptx.scheduling import uniform
+from dsv4_cute.kernels.common.ptx.shared_memory import store_shared
 from dsv4_cute.kernels.grouped_gemm.layout import FACTOR_BYTES
 from dsv4_cute.kernels.grouped_gemm.row_loader import RowLoader, Rows
 from dsv4_cute.kernels.grouped_gemm.schedule import Offsets, Survey, copy_ends, locate, survey
@@ -98,15 +99,13 @@ class Producer:
                     self.prefetch_weights(inputs, work, role)
         self.end_consumers(role, count)
 
-    def live_rows(self, offsets: Offsets) -> Int32:
-        """After `run`: the last end. It is worked out again, since the producer has no register to keep it in."""
-        return survey(self.stages.ends(), offsets, self.tiling.width).rows
-
     def read_offsets(self, offsets: Offsets) -> Survey:
         cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)  # the guess no longer reads the ends
         copy_ends(offsets, self.stages.ends(), 128)
         cute.arch.barrier(barrier_id=PRODUCERS_BARRIER, number_of_threads=128)
-        return survey(self.stages.ends(), offsets, self.tiling.width)
+        found = survey(self.stages.ends(), offsets, self.tiling.width)
+        store_shared(self.stages.live_rows(), [found.rows])  # the producer has no register to keep it in
+        return found
 
     def plan_waves(self, inputs: Inputs, found: Survey) -> Waves:
         t = self.tiling

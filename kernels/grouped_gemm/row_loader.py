@@ -13,8 +13,9 @@ from cutlass import Int32, Int64
 from cutlass.cute.nvgpu import cpasync
 
 from dsv4_cute.kernels.common.integers import divide
-from dsv4_cute.kernels.common.ptx.async_copy import copy_4_bytes, copy_or_clear_if, hold_until_copies_arrive
+from dsv4_cute.kernels.common.ptx.async_copy import copy_4_bytes, hold_until_copies_arrive
 from dsv4_cute.kernels.common.ptx.global_memory import load_entry
+from dsv4_cute.kernels.common.ptx.inline import effect
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
 from dsv4_cute.kernels.grouped_gemm.stages import PRODUCERS_BARRIER, Stages, Tile
 from dsv4_cute.kernels.grouped_gemm.tiling import GATHER_ROWS, PANEL_BYTES, SCALE_K_TILES
@@ -33,6 +34,13 @@ def panel_layout(dtype: Any, rows: int) -> cute.ComposedLayout:
     columns = PANEL_BYTES * 8 // dtype.width
     plain = cute.make_layout((rows, columns), stride=(columns, 1))
     return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, plain)
+
+
+def copy_row_chunk(to: Int32, source: Int64, valid: Any) -> None:
+    """Start copying 16 bytes to shared memory, past L1; zeros if not `valid`, and then nothing is read."""
+    effect(
+        "{.reg .pred p; setp.eq.b32 p, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, p;}", to, source, Int32(valid)
+    )
 
 
 class RowLoader:
@@ -73,7 +81,7 @@ class RowLoader:
 
     @cute.jit
     def gather(self, rows: Rows, tile: Tile, sharer: Int32, k_tile: Int32, panels: Int32, full: Any) -> None:
-        """This warp's share of the listed rows, for one k-tile. Past K come zeros.
+        """This warp's share of the listed rows, for one k-tile. Past K and past the last row come zeros.
 
         Eight lanes copy one row's 128 bytes in a panel, and take four neighbouring rows in turn.
         """
@@ -81,15 +89,15 @@ class RowLoader:
         row_bytes = rows.x.shape[1] * (rows.x.element_type.width // 8)
         column = k_tile * (t.panels_per_k_tile * PANEL_BYTES) + (lane & 7) * 16
         for group in cutlass.range(sharer * GATHER_ROWS, tile.rows, GATHER_ROWS * 4 // t.splits, unroll=1):
-            first = group + (lane >> 3) * 4
+            first = group + ((lane >> 3) * 4 & (min(t.width, GATHER_ROWS) - 1))
             to = panels + first * PANEL_BYTES + ((lane & 7) ^ (first & 4)) * 16
             sources = load_shared(self.stages.sources() + first * 4, 4)
             for i in cutlass.range_constexpr(4):
                 source = rows.x.iterator.toint() + Int64(sources[i]) * Int64(row_bytes) + column
                 for panel in cutlass.range_constexpr(t.panels_per_k_tile):
                     swizzled = (to ^ i * 16) + (i * PANEL_BYTES + panel * t.panel_bytes)
-                    within_k = column + panel * PANEL_BYTES < row_bytes
-                    copy_or_clear_if(swizzled, source + panel * PANEL_BYTES, within_k, sources[i])
+                    valid = (column + panel * PANEL_BYTES < row_bytes) & (sources[i] >= 0)
+                    copy_row_chunk(swizzled, source + panel * PANEL_BYTES, valid)
         hold_until_copies_arrive(full.toint())
 
     @cute.jit

@@ -50,6 +50,10 @@ class Stages(Pipeline):
     def sources(self) -> Int32:
         return self._at(self.tiling.sources_at)
 
+    def live_rows(self) -> Int32:
+        """A word for each producer warp."""
+        return self._at(self.tiling.live_rows_at + (cute.arch.warp_idx() & 3) * 4)
+
     def data(self, stage: Any) -> Int32:
         return self._at(stage * self.tiling.stage_bytes)
 

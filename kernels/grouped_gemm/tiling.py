@@ -112,7 +112,7 @@ class Tiling:
         return _round_up(self.used_stage_bytes, 1024)
 
     # After the stages: FP8 row scales, headers, a cluster's FP8 maxima, the experts' end rows, the rows of x that the
-    # producer is gathering, and the barriers.
+    # producer is gathering, the number of live rows, and the barriers.
 
     @property
     def scale_slots(self) -> int:
@@ -125,7 +125,7 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        fixed = self.scale_slots * self.scale_slot_bytes + 2 * MAXIMA_BYTES + 4 * MAX_EXPERTS + self.sources_bytes + 16
+        fixed = self.scale_slots * self.scale_slot_bytes + 2 * MAXIMA_BYTES + 4 * MAX_EXPERTS + self.sources_bytes + 32
         room = self.shared_kib * 1024 - fixed + self.stage_bytes - self.used_stage_bytes
         return min(self.max_stages, room // (self.stage_bytes + HEADER_BYTES + 16))
 
@@ -154,8 +154,12 @@ class Tiling:
         return 4 * _round_up(self.width, GATHER_ROWS)
 
     @property
-    def barriers_at(self) -> int:
+    def live_rows_at(self) -> int:
         return self.sources_at + self.sources_bytes
+
+    @property
+    def barriers_at(self) -> int:
+        return self.live_rows_at + 16
 
     @property
     def shared_bytes(self) -> int:

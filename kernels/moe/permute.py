@@ -1,6 +1,6 @@
 """Sorts an expert layer's slots, and in the same launch copies each token's row to its slots' places.
 
-For a few tokens that is the quickest start of the layer, since the copy also converts or quantizes the rows.
+The copy also converts or quantizes the rows, and the first GEMM can then fetch them by TMA.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Uint8, Uint32, const_expr
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.ptx.convert import to_bf16_pair
+from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan
 from dsv4_cute.kernels.common.ptx.global_memory import store_words
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, load_run, store_run, widen
@@ -27,13 +28,16 @@ FP8_GROUP = 128
 class Permute(SortBase):
     """Block (i, j) sorts the slots of the i-th run of tokens, a slot a thread, and copies the j-th share of their rows.
 
-    A warp copies `vectors` x 256 columns of a row at a time: a piece.
+    A warp copies `vectors` x 256 columns of a row at a time: a piece. With `fp8` it quantizes them, with a scale for
+    each 128 or, with `row_scale`, for the row; a warp then takes all the pieces of a row.
     """
 
-    def __init__(self, dtype: str, fp8: bool, capacity: int, threads: int, vectors: int) -> None:
+    def __init__(
+        self, dtype: str, fp8: bool, capacity: int, threads: int, vectors: int, row_scale: bool = False
+    ) -> None:
         super().__init__(capacity, threads, in_flight=2 * vectors)
         self.dtype = FLOAT_TYPES[dtype]
-        self.fp8 = fp8
+        self.fp8, self.row_scale = fp8, row_scale
         self.vectors = vectors
 
     def arguments(self) -> tuple[Any, ...]:
@@ -93,7 +97,7 @@ class Permute(SortBase):
         counters = self.allocate(shared)
         own_places = shared.allocate_tensor(Int32, cute.make_layout(self.threads), 16)
         prefetch_map(routing)
-        pieces = cute.ceil_div(x.shape[1], self.vectors * SPAN)  # in a row
+        pieces = Int32(1) if const_expr(self.row_scale) else cute.ceil_div(x.shape[1], self.vectors * SPAN)  # in a row
         item = share * self.warps + cute.arch.warp_idx()  # token x pieces + piece
         token = item // pieces
         piece = item - token * pieces
@@ -119,13 +123,37 @@ class Permute(SortBase):
                     destination = own_places[token * top_k + choice + cute.arch.lane_idx()]
                 live = Uint32(cute.arch.vote_ballot_sync(destination != DROPPED))
                 if live != 0:
-                    if not loaded:
-                        self.load_piece(x[first_token + token, None], piece, values)
-                    self.store_piece(values, piece, destination, live, rows, row_scales)
+                    if const_expr(self.row_scale):
+                        self.copy_row(x[first_token + token, None], values, destination, live, rows, row_scales)
+                    else:
+                        if not loaded:
+                            self.load_piece(x[first_token + token, None], piece, values)
+                        self.store_piece(values, piece, destination, live, rows, row_scales, None)
             loaded = Boolean(False)
             item += cute.arch.grid_dim()[1] * self.warps
             token = item // pieces
             piece = item - token * pieces
+
+    @cute.jit
+    def copy_row(
+        self,
+        row: cute.Tensor,
+        values: cute.Tensor,
+        destination: Int32,
+        live: Uint32,
+        rows: cute.Tensor,
+        row_scales: Any,
+    ) -> None:
+        """Read the row for its largest magnitude, and then again, from the cache, to quantize it."""
+        amax, pieces = Float32(0), cute.ceil_div(row.shape[0], self.vectors * SPAN)
+        for piece in cutlass.range(pieces, unroll=2):
+            self.load_piece(row, piece, values)
+            words = [values[i] for i in range(WORDS * self.vectors)]
+            amax = max_keeping_nan(amax, abs_max_of_words(words, self.dtype))
+        amax = lanes_max(amax)
+        for piece in cutlass.range(pieces, unroll=1):
+            self.load_piece(row, piece, values)
+            self.store_piece(values, piece, destination, live, rows, row_scales, amax)
 
     def first_column(self, piece: Int32) -> Int32:
         """Of the 8 that this lane holds as its first vector. Each later one is a warp's span further on."""
@@ -148,13 +176,16 @@ class Permute(SortBase):
         live: Uint32,
         rows: cute.Tensor,
         row_scales: Any,
+        row_amax: Float32 | None,
     ) -> None:
         """Convert a piece once, and write it to the `destination` of each lane in the mask `live`."""
         converted, scales = [], []
         for i in cutlass.range_constexpr(self.vectors):
             words = [values[j, i] for j in range(WORDS)]
             if const_expr(self.fp8):
-                amax = lanes_max(abs_max_of_words(words, self.dtype), FP8_GROUP // VECTOR)
+                amax = row_amax
+                if const_expr(not self.row_scale):
+                    amax = lanes_max(abs_max_of_words(words, self.dtype), FP8_GROUP // VECTOR)
                 words, scale = quantize_to_fp8(widen(words, self.dtype), amax)
                 scales.append(scale)
             elif const_expr(self.dtype is not BFloat16):
@@ -169,7 +200,9 @@ class Permute(SortBase):
             to = rows[row, None].iterator + column
             for i in cutlass.range_constexpr(self.vectors):
                 store_words(to + i * SPAN, converted[i], i * SPAN < left)
-            if const_expr(self.fp8):
+            if const_expr(self.row_scale):
+                store_run(row_scales[row, None].iterator, scales[:1], column == 0)
+            elif const_expr(self.fp8):
                 scales_to = row_scales[row, None].iterator + (column >> 7)
                 for i in cutlass.range_constexpr(self.vectors):
                     leads_group = (i * SPAN < left) & (column & (FP8_GROUP - 1) == 0)

@@ -21,7 +21,7 @@ def check_tensor(
         raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, but has {value.dtype}")
-    if shape is not None and not _fits(value.shape, shape):
+    if shape is not None and not fits_shape(value.shape, shape):
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), but has {tuple(value.shape)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device}, but is on {value.device}")
@@ -37,10 +37,10 @@ def as_integer(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be an integer, but is {value!r}")
 
 
-def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
+def fits_shape(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     if len(actual) != len(wanted):
         return False
-    for have, want in zip(actual, wanted, strict=True):  # noqa: SIM110 (a generator costs twice the host time)
-        if not isinstance(want, str) and have != want:
+    for axis, want in enumerate(wanted):  # noqa: SIM110 (a generator costs twice the host time)
+        if not isinstance(want, str) and actual[axis] != want:
             return False
     return True

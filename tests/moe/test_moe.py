@@ -368,8 +368,8 @@ def test_few_launches_of_listed_kernels(mode, arch):
         with recording(jit.Gpu(arch, 132)) as launches:
             x, ids, weights = draw(Layer(experts, None, None, ()), tokens)
             run_moe(x, experts, ids, weights)
-        fp8 = "fp8" in mode  # many FP8 tokens are quantized by a launch of their own
-        assert len(launches) == (2 if tokens <= (2 if fp8 else 8) else 5 if fp8 and tokens > 128 else 4)
+        extra = 0 if not mode.endswith("fast") or tokens < 128 else 1 if tokens < 257 else 2  # to give rows one scale
+        assert len(launches) == (2 if tokens <= (2 if "fp8" in mode else 8) else 4 + extra)
         assert {spec for spec, _ in launches} <= moe_kernels(arch, mode[:5], experts.compute, 256, tokens)
 
 

@@ -39,9 +39,18 @@ def test_rows_quantized_as_we_would_give_the_same_bits(device, mode, group):
     assert_same_bits(given, run_moe(x, layer.experts, ids, weights))
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_first_gemm_gathers_for_many_narrow_experts(cuda, mode, dtype):
+    layer = make_layer(cuda, mode, count=24, hidden=1184)
+    x, ids, weights = draw(layer, 700, everywhere=26)
+    out = run_moe(x.to(dtype), layer.experts, ids, weights, workspace=poisoned_workspace(layer.experts, 700, 3))
+    layer.check(out, x.to(dtype), ids, weights)
+
+
 @pytest.mark.parametrize("tokens", [30, 700])
-def test_fp8_fast_with_experts_wide_enough_to_rescale(device, tokens):
-    layer = make_layer(device, "mxfp4-fp8-fast", count=3, hidden=256, intermediate=2208)
+def test_fp8_fast_rescales_rows_longer_than_one_pass(device, tokens):
+    layer = make_layer(device, "mxfp4-fp8-fast", count=3, hidden=2336, intermediate=2208)
     routed = draw(layer, tokens, everywhere=4)
     workspace = poisoned_workspace(layer.experts, tokens, 3)
     layer.check(run_moe(routed[0], layer.experts, *routed[1:], workspace=workspace, expected_rows=10**6), *routed)

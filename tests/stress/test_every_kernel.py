@@ -72,7 +72,7 @@ def test_moe_with_the_quantizing_epilogue(cuda, loop, name):
 
 
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8", "mxfp4-fp8-fast"])
-@pytest.mark.parametrize("tokens", [2, 7, 150])
+@pytest.mark.parametrize("tokens", [2, 7, 150, 260])
 def test_moe(cuda, mode, tokens):
     result, expected = on_both(cuda, dc.run_moe, *moe_arguments(mode, tokens))
     assert_rows_close(result, expected, FP8_WORST_ROW if "fp8" in mode else 1e-2)

@@ -143,7 +143,7 @@ OPERATIONS = {
     **{f"gemm-{mode}-{rows}": partial(gemm, mode, rows) for mode in ("nvfp4", "mxfp4-fp8") for rows in (4, 40, 300)},
     "gemm-of-nvfp4-rows": gemm_of_nvfp4_rows,
     **{f"moe-{mode}-{rows}": partial(moe, mode, rows) for mode in ("nvfp4", "mxfp4-fp8") for rows in (1, 130)},
-    "moe-fp8-fast": partial(moe, "mxfp4-fp8-fast", 130),
+    **{f"moe-fp8-fast-{rows}": partial(moe, "mxfp4-fp8-fast", rows) for rows in (130, 260)},
     **{f"moe-add-{rows}": partial(moe_with_quantized_rows_and_add, rows) for rows in (1, 20)},
     **{f"masked-{mode}": partial(masked_moe, mode) for mode in ("nvfp4", "mxfp4-fp8")},
     "nvfp4-row": partial(quantizer, dc.quantize_nvfp4),

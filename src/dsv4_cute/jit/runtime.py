@@ -119,6 +119,11 @@ def launch(spec: KernelSpec, device: torch.device, overlap: Overlap | None = Non
 
     `overlap` is needed where this kernel, or the next, reads memory before its wait: see overlap.py.
     """
+    launch_with(spec, device, overlap, arguments)
+
+
+def launch_with(spec: KernelSpec, device: torch.device, overlap: Overlap | None, arguments: dict[str, Any]) -> None:
+    """`launch` from a dict, which for twenty arguments takes Python two microseconds less than keywords do."""
     launcher = _by_device.get((spec, device))
     if launcher is None:
         if _recordings and device.type == "meta":

@@ -45,7 +45,7 @@ def run_grouped_gemm(
     shape = (rows, n // 2 if activation else n)
     dtype = x.dtype if isinstance(x, torch.Tensor) else torch.bfloat16
     if out is None:
-        out = torch.empty(shape, dtype=dtype, device=device)
+        out = torch.empty(*shape, dtype=dtype, device=device)
     else:
         check_tensor("out", out, (dtype,), shape, device)
     if torch.compiler.is_compiling():
@@ -61,7 +61,7 @@ def _check_offsets(offsets: torch.Tensor | None, experts: int, device: torch.dev
             raise ValueError(f"expert_offsets must be given for {experts} experts, but is None")
         return
     check_tensor("expert_offsets", offsets, INDEX_TYPES, None, device)
-    if offsets.dim() != 1 or not experts <= offsets.shape[0] <= experts + 1:
+    if offsets.shape not in ((experts,), (experts + 1,)):
         raise ValueError(
             f"expert_offsets must have shape ({experts},) or ({experts + 1},), but has {tuple(offsets.shape)}"
         )
@@ -94,7 +94,7 @@ def _multiply(
 ) -> None:
     if out.is_cpu:
         out.copy_(reference.grouped_gemm(rows_from_parts(x_tensors, x_format, x_group), weights, offsets, swiglu))
-    elif out.shape[0]:
+    elif count := out.shape[0]:
         ends = None if offsets is None else dense(offsets, align=4)
         if weights.compute == "fp4":
             require_fp4(out.device)
@@ -104,7 +104,7 @@ def _multiply(
         else:
             rows = prepare_rows(x_tensors, x_format, x_group, weights.compute)
             result = _result(out, in_place=is_dense(out) and not overlap(out, rows.values))
-            launch_gemm(rows, weights, ends, swiglu, result, expected_rows=out.shape[0], zero_tail=True)
+            launch_gemm(rows, weights, ends, swiglu, result, expected_rows=count, zero_tail=True)
         if result is not out:
             out.copy_(result)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from dsv4_cute.checks import check_tensor
+from dsv4_cute.checks import check_tensor, fits_shape
 from dsv4_cute.formats.packed import FP8_MODES
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, Nvfp4Tensor, QuantizedTensor, count_groups
 from dsv4_cute.jit import KernelSpec
@@ -37,7 +37,7 @@ def check_rows(x: Rows, shape: Sequence[int | str], compute: str, device: torch.
         check_tensor("x", x, ROW_TYPES, shape, device)
         return
     have = x.shape
-    if len(have) != len(shape) or any(not isinstance(want, str) and have[i] != want for i, want in enumerate(shape)):
+    if not fits_shape(have, shape):
         raise ValueError(f"x must have shape ({', '.join(map(str, shape))}), but has {tuple(have)}")
     if x.device != device:
         raise ValueError(f"x must be on {device}, but is on {x.device}")

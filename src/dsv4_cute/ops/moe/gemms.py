@@ -1,6 +1,7 @@
 """An expert layer's two GEMMs, and the activations between them."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,9 @@ from dsv4_cute.ops.grouped_gemm.launch import gemm_kernels, launch_gemm
 from dsv4_cute.ops.grouped_gemm.rows import Operand, matrix_in
 from dsv4_cute.ops.moe.live_rows import convert_live_rows, live_row_kernels
 
-# With compute="fp8_fast", a pass that gives each row of activations one scale pays from this load and this width on.
-_RESCALE_FROM_ROWS, _RESCALE_FROM_COLUMNS = 48, 1024
+# With compute="fp8_fast", a pass that gives each row of activations one scale pays from so many rows for an expert on.
+_RESCALE_FROM_ROWS = 64
+_WIDEST_PLAN_BELOW_THAT = 96
 
 
 class Activations(NamedTuple):
@@ -67,11 +69,11 @@ def launch_gemms(
 
 
 def _rescales(experts: Experts, expected_rows: int) -> bool:
-    is_large = expected_rows >= _RESCALE_FROM_ROWS * experts.num_experts
-    return experts.compute == "fp8_fast" and is_large and experts.intermediate_size >= _RESCALE_FROM_COLUMNS
+    return experts.compute == "fp8_fast" and expected_rows >= _RESCALE_FROM_ROWS * experts.num_experts
 
 
 def gemms_kernels(arch: str, format: str, compute: str) -> set[KernelSpec]:
     """Every kernel of `launch_gemms`, and of the conversions that `run_moe_masked` puts before it."""
-    quantizing = gemm_kernels(arch, format, compute, quantize_out=compute in FP8_MODES)
+    max_width = _WIDEST_PLAN_BELOW_THAT if compute == "fp8_fast" else math.inf
+    quantizing = gemm_kernels(arch, format, compute, quantize_out=compute in FP8_MODES, max_width=max_width)
     return gemm_kernels(arch, format, compute) | quantizing | live_row_kernels(compute)

@@ -1,9 +1,8 @@
 """The launches of `run_moe`.
 
-a few tokens:     gate/up, down                                    (small_batch.py)
-up to 128:        permute, gate/up, down, combine                  the permute copies rows into sorted order
-more, or if x     sort, [convert x], gate/up, down, combine        the first GEMM gathers rows of x
-is quantized:
+- For a few tokens: gate/up, down: see small_batch.py.
+- Copying: permute, gate/up, down, combine. The permute writes the rows in sorted order.
+- Gathering: sort, a conversion if x needs one, gate/up, down, combine. The first GEMM fetches the rows of x itself.
 """
 
 from typing import NamedTuple
@@ -37,6 +36,7 @@ from dsv4_cute.ops.moe.small_batch import (
 )
 from dsv4_cute.ops.quantize.api import quantize_nvfp4_kernels
 
+_MAX_GATHERING_WIDTH, _MAX_GROUP_SCALED_ROWS = 512, 96
 RowParts = tuple[list[torch.Tensor], str, int]  # from `row_parts`
 
 
@@ -88,14 +88,27 @@ def sorted_rows(
 ) -> Operand:
     """Sort the slots, and return the first GEMM's rows."""
     (tensors, format, _), room = x, buffers.results
-    if format != "plain" or len(topk_ids) > FEW_TOKENS:
+    if format != "plain" or _gathering_pays(experts, *topk_ids.shape):
         launch_sort(topk_ids, expert_map, buffers.places, buffers.ends, buffers.sources)
         return prepare_rows(*x, experts.compute, room, buffers.row_scales)._replace(sources=buffers.sources)
     rows = Operand(room)
-    if experts.compute in FP8_MODES:  # so few rows leave the GEMM bound by memory, and group scales cost nothing
-        rows = Operand(matrix_in(room, room.shape, torch.uint8, room.device), buffers.row_scales)
+    if experts.compute in FP8_MODES:
+        scales = buffers.row_scales  # one for each 128. With few tokens the GEMM waits for memory, and they are free
+        if experts.compute == "fp8_fast" and len(topk_ids) > FEW_TOKENS:
+            scales = matrix_in(scales, (len(room), 1), torch.float32, room.device)
+        rows = Operand(matrix_in(room, room.shape, torch.uint8, room.device), scales)
     launch_permute(tensors[0], topk_ids, expert_map, buffers.places, buffers.ends, rows.values, rows.scales)
     return rows
+
+
+def _gathering_pays(experts: Experts, tokens: int, top_k: int) -> bool:
+    """Gathering saves a copy of the rows, but loads them more slowly than TMA does, and once for each tile along N.
+
+    So it suits narrow experts, such as a tensor-parallel rank's. A wide tile with group scales has no bandwidth of
+    shared memory to spare for it.
+    """
+    is_crowded = experts.compute == "fp8" and tokens * top_k > _MAX_GROUP_SCALED_ROWS * experts.num_experts
+    return tokens > 2 * FEW_TOKENS and experts.intermediate_size <= _MAX_GATHERING_WIDTH and not is_crowded
 
 
 def _launch_fp4(
@@ -148,8 +161,8 @@ def _buffers(experts: Experts, slots: int) -> list[Buffer]:
 
 def moe_kernels(arch: str, format: str, compute: str, hidden: int, max_tokens: int) -> set[KernelSpec]:
     """Every kernel that `run_moe` and `run_moe_masked` may launch for "nvfp4" or "mxfp4" weights."""
-    around = sort_and_combine_kernels(max_tokens)
+    around = sort_and_combine_kernels(max_tokens) | permute_kernels(compute, hidden, max_tokens)
     if compute == "fp4":
-        return around | permute_kernels(False, max_tokens) | quantize_nvfp4_kernels(arch) | fp4_gemm_kernels(arch)
-    around |= permute_kernels(compute in FP8_MODES, FEW_TOKENS) | conversion_kernels(arch, compute, hidden)
+        return around | quantize_nvfp4_kernels(arch) | fp4_gemm_kernels(arch)
+    around |= conversion_kernels(arch, compute, hidden)
     return around | gemms_kernels(arch, format, compute) | small_batch_kernels(arch, format, compute)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from dsv4_cute import jit
+from dsv4_cute.formats.packed import FP8_MODES
+from dsv4_cute.formats.tensors import FP8_GROUP, count_groups
 from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.grouped_gemm.tiling import MAX_EXPERTS
 from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
@@ -46,7 +48,8 @@ def launch_permute(
 ) -> None:
     """Sort the slots by local expert, stably, and copy their tokens' rows in that order: as FP8 given `row_scales`.
 
-    `places` gets each slot's row, or -1 for a dropped slot, and `ends` each expert's end row.
+    `places` gets each slot's row, or -1 for a dropped slot, and `ends` each expert's end row. `row_scales` has a
+    column for each 128 of x or, past FEW_TOKENS, may have one for the whole row.
     """
     (tokens, hidden), top_k = x.shape, topk_ids.shape[1]
     plan = _plan_for(tokens)
@@ -54,7 +57,8 @@ def launch_permute(
         run, shares = 1, _ceil_div(hidden, plan.permute_vectors * _COLUMNS_A_VECTOR * plan.permute_threads // 32)
     else:
         run, shares = _wide_run(tokens, top_k, x.device), 1
-    spec = _permute_spec(plan, x.dtype, row_scales is not None)
+    row_scale = row_scales is not None and row_scales.shape[1] < count_groups(hidden, FP8_GROUP)
+    spec = _permute_spec(plan, x.dtype, row_scales is not None, row_scale)
     x = x if has_aligned_rows(x) else dense(x)
     jit.launch(
         spec,
@@ -127,8 +131,14 @@ def launch_combine(
         out.copy_(result)
 
 
-def permute_kernels(fp8: bool, max_tokens: int) -> set[KernelSpec]:
-    return {_permute_spec(plan, dtype, fp8) for plan in (_THIN, _plan_for(max_tokens)) for dtype in ROW_TYPES}
+def permute_kernels(compute: str, hidden: int, max_tokens: int) -> set[KernelSpec]:
+    row_scale = compute == "fp8_fast" and hidden > FP8_GROUP
+    plans = _THIN, _plan_for(max_tokens)
+    return {
+        _permute_spec(plan, dtype, compute in FP8_MODES, row_scale and plan is _WIDE)
+        for plan in plans
+        for dtype in ROW_TYPES
+    }
 
 
 def sort_and_combine_kernels(max_tokens: int) -> set[KernelSpec]:
@@ -146,8 +156,10 @@ def _sort_spec(plan: _Plan) -> KernelSpec:
 
 
 @functools.cache
-def _permute_spec(plan: _Plan, dtype: torch.dtype, fp8: bool) -> KernelSpec:
+def _permute_spec(plan: _Plan, dtype: torch.dtype, fp8: bool, row_scale: bool) -> KernelSpec:
     sizes = {"capacity": MAX_EXPERTS, "threads": plan.permute_threads, "vectors": plan.permute_vectors}
+    if row_scale:  # left out otherwise, so that the other kernels keep their released settings
+        sizes["row_scale"] = True
     return kernel_spec("moe.permute.Permute", dtype=TYPE_NAMES[dtype], fp8=fp8, **sizes)
 
 

@@ -30,10 +30,9 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
         kind, tolerance = {"format": [format], "compute": [mode]}, _TOLERANCES[mode]
         yield from forms(model, _run_moe, tolerance, **kind, rows=(BF16, FP16), weights=FLOAT_TYPES)
         yield from forms(model, _run_moe, tolerance, **kind, rows=QUANTIZED_ROWS[mode], weights=[FP32])
-        if model.experts and mode == "fp8_fast":  # a tensor-parallel rank's narrow experts take other kernels
-            narrow = dataclasses.replace(model, experts=dataclasses.replace(model.experts, intermediate=256))
-            yield from forms(narrow, _run_moe, tolerance, **kind, rows=QUANTIZED_ROWS[mode], weights=[BF16])
-        if mode != "fp4":
+        if model.experts and mode != "fp4":  # the first GEMM gathers the rows of narrow experts, after a conversion
+            narrow = dataclasses.replace(model, experts=dataclasses.replace(model.experts, intermediate=256, count=16))
+            yield from forms(narrow, _run_moe, tolerance, **kind, rows=(BF16, FP16), weights=[BF16])
             yield from forms(model, _run_moe_masked, tolerance, **kind, rows=(BF16, "fp8"))
 
 
