@@ -33,9 +33,9 @@ def _hook_into_workers() -> None:
         config = getattr(worker, "vllm_config", None)
         parts = (getattr(config, part, None) for part in ("kernel_config", "speculative_config"))
         if any(getattr(part, "moe_backend", None) == NAME for part in parts):
-            from dsv4_cute.integrations.vllm import install
+            from dsv4_cute.integrations.vllm import _install
 
-            install(config)
+            _install(worker)
 
     WorkerBase.__init__ = start_and_hook
 

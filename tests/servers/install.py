@@ -26,7 +26,7 @@ NEED_A_GPU = (
 
 
 def pip_install(*arguments):
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--no-compile"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
     subprocess.run([*pip, *arguments], check=True)
     importlib.invalidate_caches()
 

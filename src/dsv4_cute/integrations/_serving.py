@@ -104,6 +104,7 @@ class Takeover:
 
     def __init__(self, log: Callable[[str], object]) -> None:
         self._log = log
+        self.has_layers = False
         self._awaited = 0
         self._layers: list[str] = []
         self._warmed: set[tuple[str, int]] = set()
@@ -111,6 +112,7 @@ class Takeover:
 
     def expect_layer(self) -> None:
         """Call this as each layer is made. Servers make them all before they load any."""
+        self.has_layers = True
         self._awaited += 1
 
     def warm_layer(self, experts: Experts, max_tokens: int) -> None:

@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import WeightTransferConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.v1.worker.worker_base import WorkerBase
 
 from dsv4_cute.integrations import _serving
+from dsv4_cute.integrations.vllm import _weights
 from testkit.compare import assert_rows_close, assert_same_bits, row_errors
 from tests.servers import checkpoints
 from tests.servers.vllm import layers
@@ -176,6 +178,16 @@ def test_a_model_without_fp4_experts_is_refused(changes, named, saved, tmp_path)
     config = layers.configure(checkpoint._replace(config=checkpoint.config | changes).save(tmp_path))
     with pytest.raises(ValueError, match=named):
         layers.load(config)
+
+
+def test_a_model_that_runs_its_experts_by_itself_is_refused(saved, monkeypatch):
+    class OwnExperts(WorkerBase):
+        def load_model(self):
+            self.model = torch.nn.Linear(8, 8)
+
+    monkeypatch.setattr(_weights, "takeover", _serving.Takeover(print))  # as in a new process
+    with pytest.raises(ValueError, match="whose experts do not use vLLM's MoE backends"):
+        OwnExperts(layers.configure(saved("modelopt")[1]), 0, 0, "").load_model()
 
 
 def make_layer(served, **settings):

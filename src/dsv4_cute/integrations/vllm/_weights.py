@@ -23,7 +23,7 @@ from dsv4_cute.integrations import _serving as serving
 from dsv4_cute.integrations.vllm._experts import MaskedExperts, TokenExperts, dispatch_quantization
 from dsv4_cute.integrations.vllm._refusals import activation_of, check_layer
 
-_takeover = serving.Takeover(init_logger(f"vllm.{NAME}").info)  # only loggers under "vllm" reach its log
+takeover = serving.Takeover(init_logger(f"vllm.{NAME}").info)  # only loggers under "vllm" reach its log
 
 
 class Layout(NamedTuple):
@@ -108,7 +108,7 @@ class Method(FusedMoEMethodBase):
         # vLLM reads the number of experts from the weights that it passes on to that step.
         self._no_weights = torch.empty(experts.num_experts, 0, 0, device=experts.device)
         senders = max(self.moe_kernel.prepare_finalize.num_dispatchers(), self.moe.pcp_size)
-        _takeover.warm_layer(experts, self.moe.max_num_tokens * senders)
+        takeover.warm_layer(experts, self.moe.max_num_tokens * senders)
 
     def apply(
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared_experts: Any
@@ -149,14 +149,14 @@ def take_over_experts() -> None:
 
 
 def _make_ours(method: Any, layer: Any) -> Any:
-    theirs = type(method)
+    theirs: type = type(method)
     foreign = f"{layer.layer_name}, whose experts are not in a known MXFP4 or NVFP4 format ({theirs.__name__})"
     serving.refuse({foreign: theirs not in LAYOUTS})
     layout = LAYOUTS[theirs]
     check_layer(layer, serving.compute_mode(layout.format), layout.block, layout.is_gpt_oss)
     method.__class__ = _mixed_with(theirs)
     method.layout, method.swiglu = layout, activation_of(layer, layout.is_gpt_oss)
-    _takeover.expect_layer()
+    takeover.expect_layer()
     return method
 
 
