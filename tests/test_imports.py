@@ -30,6 +30,7 @@ PUBLIC_NAMES = """
     fp8_gemv indexer_scores indexer_topk load_experts mhc_post mhc_pre mhc_rmsnorm_quantize_nvfp4 moe_workspace_bytes
     pack_weights paged_indexer_topk quantize_fp8 quantize_fp8_weight quantize_mxfp4 quantize_nvfp4 run_grouped_gemm
     run_moe run_moe_masked store_indexer_keys swizzle_scales topk_indices unswizzle_scales warmup
+    compress_kv indexer_queries norm_rope rope_table sparse_attention store_kv
 """
 
 

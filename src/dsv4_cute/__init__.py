@@ -9,9 +9,14 @@ from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.packed import PackedWeights, pack_weights
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
+from dsv4_cute.ops.attention.api import sparse_attention
+from dsv4_cute.ops.attention.cache import store_kv
+from dsv4_cute.ops.attention.rope import norm_rope, rope_table
+from dsv4_cute.ops.compressor.api import compress_kv
 from dsv4_cute.ops.grouped_gemm.api import run_grouped_gemm
 from dsv4_cute.ops.indexer.dense import indexer_scores, indexer_topk
 from dsv4_cute.ops.indexer.paged import paged_indexer_topk, store_indexer_keys
+from dsv4_cute.ops.indexer.queries import indexer_queries
 from dsv4_cute.ops.linear.api import fp8_gemv, quantize_fp8_weight
 from dsv4_cute.ops.mhc.api import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
 from dsv4_cute.ops.moe.api import moe_workspace_bytes, run_moe
@@ -34,7 +39,9 @@ __all__: list[str] = [
     "Nvfp4Tensor",
     "PackedWeights",
     "SwiGLU",
+    "compress_kv",
     "fp8_gemv",
+    "indexer_queries",
     "indexer_scores",
     "indexer_topk",
     "load_experts",
@@ -42,16 +49,20 @@ __all__: list[str] = [
     "mhc_pre",
     "mhc_rmsnorm_quantize_nvfp4",
     "moe_workspace_bytes",
+    "norm_rope",
     "pack_weights",
     "paged_indexer_topk",
     "quantize_fp8",
     "quantize_fp8_weight",
     "quantize_mxfp4",
     "quantize_nvfp4",
+    "rope_table",
     "run_grouped_gemm",
     "run_moe",
     "run_moe_masked",
+    "sparse_attention",
     "store_indexer_keys",
+    "store_kv",
     "swizzle_scales",
     "topk_indices",
     "unswizzle_scales",

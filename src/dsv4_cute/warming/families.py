@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import PackedWeights
 from dsv4_cute.jit import KernelSpec
+from dsv4_cute.ops.attention import warmup as attention
 from dsv4_cute.ops.common.model import Manifest
 from dsv4_cute.ops.common.warmup import Target, Workload
+from dsv4_cute.ops.compressor import warmup as compressor
 from dsv4_cute.ops.grouped_gemm import warmup as grouped_gemm
 from dsv4_cute.ops.grouped_gemm.api import grouped_gemm_kernels
 from dsv4_cute.ops.indexer import warmup as indexer
@@ -17,7 +19,7 @@ from dsv4_cute.ops.moe.launch import moe_kernels
 from dsv4_cute.ops.quantize import warmup as quantize
 from dsv4_cute.ops.topk import warmup as topk
 
-FAMILIES = (quantize, grouped_gemm, moe, mhc, topk, indexer, linear)
+FAMILIES = (quantize, grouped_gemm, moe, mhc, topk, indexer, attention, compressor, linear)
 
 
 def model_kernels(

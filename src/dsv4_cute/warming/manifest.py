@@ -12,16 +12,25 @@ from typing import Any
 from dsv4_cute.checkpoints.config import Config, read_model_shapes
 from dsv4_cute.formats.tensors import FP8_GROUP
 from dsv4_cute.jit.cache import log
-from dsv4_cute.ops.common.model import INDEXER_HEADS, ExpertShapes, IndexerShapes, Manifest
+from dsv4_cute.ops.common.model import (
+    COMPRESS_RATIOS,
+    INDEXER_HEADS,
+    MAX_ATTENTION_HEADS,
+    ExpertShapes,
+    IndexerShapes,
+    Manifest,
+)
 
 VERSION = 1
 BUILT_IN = Path(__file__).parent.parent / "manifests"
 FORMATS = ("mxfp4", "nvfp4")
 _KEYS = {
-    "": ("version", "hidden", "experts", "mhc", "indexer", "head"),
+    "": ("version", "hidden", "experts", "mhc", "indexer", "attention", "compressor", "head"),
     "experts": ("formats", "intermediate", "count", "top_k", "bias"),
     "mhc": ("streams",),
     "indexer": ("heads", "top_k"),
+    "attention": ("heads",),
+    "compressor": ("ratios",),
     "head": ("vocabulary",),
 }
 # What config.json calls a manifest's key, for the messages about a checkpoint.
@@ -71,6 +80,11 @@ def _from_checkpoint(path: Path) -> Manifest:
         settings["indexer"] = {"heads": shapes.index_heads, "top_k": shapes.index_top_k}
     elif shapes.index_heads:  # the model's experts can still be served
         log.warning("%s: leaving out the indexer, which needs index_topk, and index_n_heads of 32 or 64", config.file)
+    heads = config.size("num_attention_heads") if config.family == "deepseekv4" else None  # V4.1 has another cache
+    if heads in range(8, MAX_ATTENTION_HEADS + 1, 8):
+        settings["attention"], settings["compressor"] = {"heads": heads}, {"ratios": list(COMPRESS_RATIOS)}
+    elif heads:
+        log.warning("%s: leaving out attention, which needs num_attention_heads of 8, 16, ... 128", config.file)
     if shapes.vocabulary and shapes.hidden % FP8_GROUP == 0:  # as `Fp8Weight` demands
         settings["head"] = {"vocabulary": shapes.vocabulary}
     return _checked(_Table(config.file, "", settings, _CONFIG_KEYS))
@@ -108,8 +122,9 @@ def _from_toml(path: Path) -> Manifest:
 
 def _checked(top: "_Table") -> Manifest:
     experts, mhc, indexer, head = map(top.section, ("experts", "mhc", "indexer", "head"))
-    if not (experts or mhc or indexer or head):
-        raise ValueError(f"{top.path} describes nothing: add [experts], [mhc], [indexer] or [head]")
+    attention, compressor = top.section("attention"), top.section("compressor")
+    if not (experts or mhc or indexer or attention or compressor or head):
+        raise ValueError(f"{top.path} describes nothing: add [experts], [mhc], [indexer], [attention] or [head]")
     return Manifest(
         hidden=top.size("hidden", multiple_of=FP8_GROUP if head else 16),
         experts=_expert_shapes(top, experts) if experts else None,
@@ -118,6 +133,8 @@ def _checked(top: "_Table") -> Manifest:
         if indexer
         else None,
         vocabulary=head.size("vocabulary") if head else None,
+        attention_heads=attention.size("heads", 8, MAX_ATTENTION_HEADS) if attention else None,
+        compress_ratios=_compress_ratios(compressor) if compressor else (),
     )
 
 
@@ -161,6 +178,15 @@ class _Table:
         if self.size(key) not in choices:
             raise self.wrong(key, " or ".join(map(str, choices)))
         return self.settings[key]
+
+
+def _compress_ratios(table: _Table) -> tuple[int, ...]:
+    """A config's list by layer may be pasted in: its 0 stands for a layer with no compressor."""
+    ratios = table.settings.get("ratios")
+    ratios = ratios if isinstance(ratios, list) else [ratios]
+    if not any(ratios) or any(type(ratio) is not int or ratio not in (0, *COMPRESS_RATIOS) for ratio in ratios):
+        raise table.wrong("ratios", "a list of 4, 128 or both")
+    return tuple(sorted(set(ratios) - {0}))
 
 
 def _expert_shapes(top: _Table, table: _Table) -> ExpertShapes:

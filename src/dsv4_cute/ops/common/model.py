@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 INDEXER_HEADS = (32, 64)
+MAX_ATTENTION_HEADS = 128
+COMPRESS_RATIOS = (4, 128)
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,5 @@ class Manifest:
     streams: int | None = None
     indexer: IndexerShapes | None = None
     vocabulary: int | None = None
+    attention_heads: int | None = None
+    compress_ratios: tuple[int, ...] = ()

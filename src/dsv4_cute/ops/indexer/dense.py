@@ -10,17 +10,16 @@ from dsv4_cute.formats.tensors import Fp8Tensor
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.kernels.indexer.geometry import HEAD_DIM, MAX_KEYS, PAGE_KEYS
 from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.operands import address, result
 from dsv4_cute.ops.common.views import dense, has_aligned_rows, is_dense
 from dsv4_cute.ops.indexer import reference
 from dsv4_cute.ops.indexer.launch import (
     Keys,
-    address,
     as_int32,
     bytes_if_fp8,
     check_queries,
     launch_scores,
     plan_scores,
-    result,
     shared_kernels,
     staging_bytes,
 )

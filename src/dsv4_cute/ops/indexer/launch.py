@@ -10,6 +10,7 @@ from dsv4_cute.checks import check_tensor
 from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.indexer.geometry import HEAD_DIM, MAX_GROUPS
 from dsv4_cute.ops.common.model import INDEXER_HEADS
+from dsv4_cute.ops.common.operands import address
 from dsv4_cute.ops.common.views import dense, is_dense
 from dsv4_cute.ops.quantize.api import quantize_fp8, quantize_fp8_kernels
 from dsv4_cute.ops.topk.api import topk_kernels
@@ -41,14 +42,6 @@ def check_queries(q: torch.Tensor, weights: torch.Tensor, leading: tuple[str, ..
     return rows
 
 
-def result(out: torch.Tensor | None, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """The caller's `out`, checked, or a new tensor."""
-    if out is None:
-        return torch.empty(shape, dtype=dtype, device=device)
-    check_tensor("out", out, (dtype,), shape, device)
-    return out
-
-
 def bytes_if_fp8(q: torch.Tensor) -> torch.Tensor:
     return as_bytes(q) if q.dtype == torch.float8_e4m3fn else q
 
@@ -56,11 +49,6 @@ def bytes_if_fp8(q: torch.Tensor) -> torch.Tensor:
 def as_int32(indices: torch.Tensor) -> torch.Tensor:
     """int64 values saturate, so that a wild one stays out of range."""
     return indices if indices.dtype == torch.int32 else indices.clamp(-(2**30), 2**30).int()
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    """How an optional tensor reaches a kernel, so that one kernel serves with and without it."""
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 @functools.cache

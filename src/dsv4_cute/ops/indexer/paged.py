@@ -7,7 +7,9 @@ from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.kernels.indexer.geometry import HEAD_DIM, MAX_KEYS, PAGE_BYTES, PAGE_KEYS
 from dsv4_cute.ops.common.custom_op import opaque
-from dsv4_cute.ops.common.views import dense, has_aligned_rows, is_dense
+from dsv4_cute.ops.common.operands import aligned_rows, result, write_back
+from dsv4_cute.ops.common.transform import Transform, check_norm, check_rope
+from dsv4_cute.ops.common.views import dense, is_dense
 from dsv4_cute.ops.indexer import reference
 from dsv4_cute.ops.indexer.launch import (
     Keys,
@@ -16,7 +18,6 @@ from dsv4_cute.ops.indexer.launch import (
     check_queries,
     launch_scores,
     plan_scores,
-    result,
     shared_kernels,
 )
 from dsv4_cute.ops.topk.api import check_k, launch_topk
@@ -57,16 +58,29 @@ def paged_indexer_topk(
 
 
 def store_indexer_keys(
-    cache: torch.Tensor, keys: torch.Tensor, slots: torch.Tensor, *, power_of_two: bool = True
+    cache: torch.Tensor,
+    keys: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    power_of_two: bool = True,
+    eps: float | None = None,
+    weight: torch.Tensor | None = None,
+    rope: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    hadamard: bool = False,
 ) -> None:
     """Write `quantize_fp8` of bf16 keys (T, 128) to the cache, key t at slots[t] = page x 64 + position.
 
     A slot that is negative or past the cache is skipped. The other slots must differ from each other.
+    The keys are first normed and turned as by `norm_rope`, and then with `hadamard` multiplied by Sylvester's Hadamard
+    matrix over sqrt(128), all in fp32.
     """
     check_tensor("cache", cache, (torch.uint8,), _CACHE_SHAPE)
     check_tensor("keys", keys, (torch.bfloat16,), ("T", HEAD_DIM), cache.device)
     check_tensor("slots", slots, INDEX_TYPES, (keys.shape[0],), cache.device)
-    _store_indexer_keys(cache, keys, slots, power_of_two)
+    eps = check_norm(keys, eps, weight)
+    check_rope(keys, rope, positions)
+    _store_indexer_keys(cache, keys, slots, power_of_two, eps, weight, rope, positions, hadamard)
 
 
 def paged_indexer_kernels(arch: str, heads: int) -> set[KernelSpec]:
@@ -105,29 +119,41 @@ def _paged_indexer_topk(
 
 
 @opaque("store_indexer_keys", mutates=("cache",))
-def _store_indexer_keys(cache: torch.Tensor, keys: torch.Tensor, slots: torch.Tensor, power_of_two: bool) -> None:
+def _store_indexer_keys(
+    cache: torch.Tensor,
+    keys: torch.Tensor,
+    slots: torch.Tensor,
+    power_of_two: bool,
+    eps: float,
+    weight: torch.Tensor | None,
+    rope: torch.Tensor | None,
+    positions: torch.Tensor | None,
+    hadamard: bool,
+) -> None:
     if keys.shape[0] == 0 or cache.shape[0] == 0:
         return
-    pages = _pages(cache)
+    pages, transform = _pages(cache), Transform(eps, weight, rope, positions)
     if cache.device.type == "cpu":
-        reference.store_indexer_keys(pages, keys, slots, power_of_two)
+        reference.store_indexer_keys(pages, transform.apply(keys), slots, power_of_two, hadamard)
     else:
+        transform = transform.for_kernel()
         jit.launch(
             _store_spec(slots.dtype),
             cache.device,
             pages=pages,
             keys=dense(keys),
             slots=dense(slots, slots.element_size()),
+            norm=transform.norm_argument(),
+            rope=transform.rope_argument(),
+            hadamard=int(hadamard),
             power_of_two=int(power_of_two),
         )
-    if pages.data_ptr() != cache.data_ptr():
-        cache.copy_(pages.view(cache.shape))
+    write_back(cache, pages)
 
 
 def _pages(cache: torch.Tensor) -> torch.Tensor:
     """The cache as (pages, bytes of a page). A copy only if a page is scattered, or off a multiple of 16 bytes."""
-    pages = cache.flatten(1)
-    return pages if has_aligned_rows(pages) else pages.clone(memory_format=torch.contiguous_format)
+    return aligned_rows(cache.flatten(1))
 
 
 def _store_spec(slots: torch.dtype) -> KernelSpec:

@@ -63,10 +63,28 @@ def paged_indexer_topk(
     return picks.flatten(0, 1)
 
 
-def store_indexer_keys(pages: torch.Tensor, keys: torch.Tensor, slots: torch.Tensor, power_of_two: bool = True) -> None:
+def _hadamard(x: torch.Tensor) -> torch.Tensor:
+    """A butterfly for each bit of the channel's number, from the lowest, as in the kernels."""
+    for bit in range(HEAD_DIM.bit_length() - 1):
+        low, high = x.unflatten(-1, (-1, 2, 1 << bit)).unbind(-2)
+        x = torch.stack([low + high, low - high], dim=-2).flatten(-3)
+    return x * HEAD_DIM**-0.5
+
+
+def indexer_queries(
+    q: torch.Tensor, weights: torch.Tensor, hadamard: bool, scale: float, codes: torch.Tensor, folded: torch.Tensor
+) -> None:
+    quantized = quantize_fp8(_hadamard(q) if hadamard else q)
+    codes.copy_(quantized.values.view(torch.uint8))
+    folded.copy_(weights.float() * quantized.scales[..., 0] * scale)
+
+
+def store_indexer_keys(
+    pages: torch.Tensor, keys: torch.Tensor, slots: torch.Tensor, power_of_two: bool = True, hadamard: bool = False
+) -> None:
     """`pages` is the cache as (pages, bytes of a page)."""
     kept = (slots >= 0) & (slots < len(pages) * PAGE_KEYS)
-    quantized = quantize_fp8(keys[kept], power_of_two=power_of_two)
+    quantized = quantize_fp8((_hadamard(keys) if hadamard else keys)[kept], power_of_two=power_of_two)
     page, position = slots[kept] // PAGE_KEYS, slots[kept] % PAGE_KEYS
     pages[:, :PAGE_VALUE_BYTES].unflatten(1, (PAGE_KEYS, -1))[page, position] = quantized.values.view(torch.uint8)
     scales = quantized.scales.clone(memory_format=torch.contiguous_format)  # an axis of length 1 may have any stride

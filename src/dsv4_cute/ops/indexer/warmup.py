@@ -11,6 +11,7 @@ from dsv4_cute.ops.common.model import INDEXER_HEADS, Manifest
 from dsv4_cute.ops.common.warmup import FP32, Inputs, Target, Workload, forms
 from dsv4_cute.ops.indexer.dense import indexer_kernels, indexer_scores, indexer_topk
 from dsv4_cute.ops.indexer.paged import paged_indexer_kernels, paged_indexer_topk, store_indexer_keys
+from dsv4_cute.ops.indexer.queries import QUERY_KERNELS, indexer_queries
 from dsv4_cute.ops.topk.warmup import KEYS
 
 
@@ -20,6 +21,7 @@ def kernels(model: Manifest, target: Target) -> set[KernelSpec]:
         # Hosts either repeat the indexer on each rank or share out its heads.
         for heads in {model.indexer.heads, model.indexer.heads // target.tp}.intersection(INDEXER_HEADS):
             specs |= indexer_kernels(target.arch, heads) | paged_indexer_kernels(target.arch, heads)
+        specs.update(QUERY_KERNELS.values())
     return specs
 
 
@@ -29,6 +31,7 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
         yield from forms(model, _indexer_topk, 2e-2, workspace_mib=(64, 1))
         yield from forms(model, _paged_indexer_topk, 2e-2, queries=(1, 2, 3, 4, 8))
         yield from forms(model, _store_indexer_keys, 0, slots=(torch.int32, torch.int64))
+        yield from forms(model, _indexer_queries, 0, weights=tuple(QUERY_KERNELS))
 
 
 def _indexer_operands(model: Manifest, inputs: Inputs, tokens: int, keys: int = KEYS) -> tuple[Any, Any, Any]:
@@ -57,6 +60,12 @@ def _key_cache(inputs: Inputs, keys: int, slots: torch.dtype) -> torch.Tensor:
 
 def _store_indexer_keys(model: Manifest, inputs: Inputs, tokens: int, slots: torch.dtype) -> Any:
     return _key_cache(inputs, tokens, slots)
+
+
+def _indexer_queries(model: Manifest, inputs: Inputs, tokens: int, weights: torch.dtype) -> Any:
+    assert model.indexer
+    q = inputs.normal(tokens, model.indexer.heads, HEAD_DIM)
+    return indexer_queries(q, inputs.normal(tokens, model.indexer.heads, dtype=weights), hadamard=True, scale=0.25)
 
 
 def _paged_indexer_topk(model: Manifest, inputs: Inputs, tokens: int, queries: int) -> Any:

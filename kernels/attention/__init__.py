@@ -1,0 +1,1 @@
+"""Sparse attention, its KV cache, and RoPE."""

@@ -1,0 +1,44 @@
+"""Preparing a head's query: a warp takes it, RUN channels to a lane.
+
+The norm is not applied to the query, which would have to be rounded again, but to its logits.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import BFloat16, Float32, Int32, select_
+
+from dsv4_cute.kernels.attention.geometry import HEAD_DIM
+from dsv4_cute.kernels.common.norm_rope import Angles, inverse_root, sum_of_squares, turn
+from dsv4_cute.kernels.common.ptx.convert import pack_pair
+from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
+from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
+from dsv4_cute.kernels.common.softmax import LOG2_E
+from dsv4_cute.kernels.common.vectors import widen
+
+_BIAS = 127
+
+
+class Query(NamedTuple):
+    """`values` are turned, and scaled by a power of two that puts the largest near the top of fp16's range.
+
+    Their product with an entry, times `factor`, is the logit in base 2.
+    """
+
+    values: list[Float32]
+    factor: Float32
+
+
+def prepare_query(words: list[Int32], angles: Angles, scale: Float32, eps: Float32) -> Query:
+    exponent = cutlass.max(lanes_max(abs_max_of_words(words, BFloat16)).bitcast(Int32) >> 23, _BIAS - 32)
+    up, down = ((2 * _BIAS + 14 - exponent) << 23).bitcast(Float32), ((exponent - 14) << 23).bitcast(Float32)
+    values = [multiply(value, up) for value in widen(words, BFloat16)]
+    normed = inverse_root(multiply_add(sum_of_squares(values), 1 / HEAD_DIM, multiply(multiply(eps, up), up)))
+    return Query(turn(values, angles), Float32(select_(eps > 0, normed, down)) * (scale * LOG2_E))
+
+
+def in_two_parts(values: list[Float32]) -> tuple[list[Int32], list[Int32]]:
+    """bf16 pairs, and bf16 pairs of what their rounding left. Only turned channels leave anything."""
+    rounded = [pack_pair(a, b, BFloat16) for a, b in zip(values[::2], values[1::2], strict=True)]
+    left = [value - near for value, near in zip(values, widen(rounded, BFloat16), strict=True)]
+    return rounded, [pack_pair(a, b, BFloat16) for a, b in zip(left[::2], left[1::2], strict=True)]

@@ -1,0 +1,442 @@
+"""Sparse attention on `mma.sync`. Entries are the 16 rows of the instruction and heads its 8 columns, so none is padded.
+
+A cluster takes 8 or 16 heads of one query, and its blocks take that query's tiles of 64 entries in turn. For a tile:
+
+    gather   warp w copies entries [16 w, 16 w + 16) to a stage, a tile ahead
+    logits   warp w: those entries (16 x 512) times the queries (512 x heads)
+    softmax  the warps agree on a reference for each head, and pass their weights through shared memory
+    sums     warp w: channels [128 w, 128 w + 128) of all 64 entries, transposed, times the weights (64 x heads)
+
+Then merge.py joins the blocks. A result's bits depend on the size of the cluster, and on nothing else in the batch.
+
+FP8 entries stay FP8 in the stage, and become fp16 in registers, which takes one instruction a pair. Their scales go
+to the other side of each product: to a group's partial logits, and to the weights. To keep the latter within fp16,
+the reference is not the largest logit, but the largest of logit + log2(the entry's largest scale), less HEADROOM.
+
+With `widened` the stage holds bf16, which serves bf16 matrices, and there is room for one stage only.
+In the comments, lane (g, t) is lane 4 g + t.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Constexpr, Float16, Float32, Int32, Int64, const_expr, select_
+from cutlass.memory import SmemAllocator
+
+from dsv4_cute.kernels.attention import gather
+from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Lists, Rows, Source
+from dsv4_cute.kernels.attention.geometry import FP8_DIM, FP8_GROUPS, GROUP, HEAD_DIM, TILE, VALUE_BYTES
+from dsv4_cute.kernels.attention.merge import (
+    PARTIAL_ROW_BYTES,
+    Partials,
+    load_result_angles,
+    load_sink,
+    merge_and_store,
+    merged_head,
+)
+from dsv4_cute.kernels.attention.ptx import (
+    load_matrices_transposed,
+    multiply_pairs,
+    permute_bytes,
+    store_shared_if,
+    store_two_matrices_transposed,
+)
+from dsv4_cute.kernels.attention.queries import in_two_parts, prepare_query
+from dsv4_cute.kernels.common.arguments import size, strided_rows
+from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
+from dsv4_cute.kernels.common.norm_rope import RUN, Angles, Rope, load_angles, read_position, rope_argument
+from dsv4_cute.kernels.common.ptx.barriers import any_in_block
+from dsv4_cute.kernels.common.ptx.convert import e4m3_to_fp16, pack_pair
+from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
+from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
+from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, store_shared
+from dsv4_cute.kernels.common.reduce import fold
+from dsv4_cute.kernels.common.softmax import LOWEST, exp2, larger, max_across, sum_across
+from dsv4_cute.kernels.common.vectors import keep_loads_together, load_run
+
+WARPS = TILE // WARP_ENTRIES
+GROUPS = HEAD_DIM // GROUP
+HEADROOM = 14  # a weight times a scale is at most 2^14
+SMALLEST_SCALE = 2.0**-22  # that `store_kv` writes. Smaller ones count as this in the reference, so no weight overflows
+# Rows in shared memory are an odd number of 16 bytes long, so that the eight of an `ldmatrix` meet in no bank.
+QUERY_ROW_BYTES = 2 * (HEAD_DIM + GROUP) + 16  # a ninth group holds the low parts of the turned channels
+WEIGHT_ROW_BYTES = 2 * TILE + 16
+ENTRY_LANE_BITS = 4, 8, 16  # lanes that differ in these have other entries of the same heads
+
+
+class Shared(NamedTuple):
+    """Addresses in shared memory."""
+
+    stages: Any
+    queries: Any
+    weights: Any  # bf16, a row for each head
+    scaled_weights: Any  # fp16: the weights times each entry's largest scale
+    ratios: Any  # fp16, a row for each group: its scale over the entry's largest
+    factors: Any  # see `Query`
+    maxima: Any  # (head, warp)
+    references: Any
+    totals: Any  # (head, warp)
+
+
+class Running(NamedTuple):
+    """A thread's part of the softmax so far. Lane (g, t) has heads 2 t and 2 t + 1 of each eight."""
+
+    sums: cute.Tensor  # (accumulator, 16 channels, group of this warp, 8 heads)
+    references: cute.Tensor  # (head, 8 heads)
+    totals: cute.Tensor  # the same: the sum of the weights of this lane's entries
+
+
+def _scale(word: Int32, byte: int) -> Float32:
+    """An E8M0 byte."""
+    return ((word << 23 - 8 * byte if byte < 3 else word >> 1) & 0x7F800000).bitcast(Float32)
+
+
+def _fragments(row: Int32) -> list[Int32]:
+    """Four B operands in a row, from the 64 16-bit values at `row`, which lane i gives for column i % 8."""
+    return [word for half in (0, 64) for word in load_matrices(row + (cute.arch.lane_idx() >> 3) * 16 + half)]
+
+
+def _pack_accumulators(values: list[Float32], dtype: Any) -> list[Int32]:
+    return [pack_pair(values[0], values[1], dtype), pack_pair(values[2], values[3], dtype)]
+
+
+class SparseAttention:
+    def __init__(self, heads: int, widened: bool) -> None:
+        self.heads, self.widened = heads, widened
+        self.octets = heads // 8
+        self.fp8_groups = 0 if widened else FP8_GROUPS
+        self.group_bytes = 2 * GROUP if widened else GROUP  # from one group of a row to the next
+        self.row_bytes = (2 * HEAD_DIM if widened else VALUE_BYTES) + 16  # an FP8 row's scales lie in its padding
+        self.stage_bytes = TILE * self.row_bytes
+        # Shared memory's bandwidth is the limit, so the queries stay in registers as far as there is room.
+        self.held_groups = GROUPS + 1 if heads == 8 else 0 if widened else 3
+
+    def arguments(self) -> tuple[Any, ...]:
+        tokens, columns = size(), size(8 * HEAD_DIM)
+        q, out = (strided_rows(BFloat16, tokens, columns) for _ in range(2))
+        sources = gather.source_argument(), gather.source_argument()
+        return *sources, rope_argument(), q, out, Int64(0), Float32(0), Float32(0), Int32(0)
+
+    @cute.jit
+    def __call__(
+        self,
+        first: Any,
+        extra: Any,
+        rope: Any,
+        q: cute.Tensor,  # (tokens, heads x 512), as is `out`
+        out: cute.Tensor,
+        sink: Int64,  # an address, or 0
+        scale: Float32,
+        eps: Float32,  # 0 for no norm
+        splits: Int32,
+        stream: Any,
+    ) -> None:
+        clusters = q.shape[0] * cute.ceil_div(q.shape[1], self.heads * HEAD_DIM)
+        self.kernel(Source(*first), Source(*extra), Rope(*rope), q, out, sink, scale, eps).launch(
+            grid=(clusters * splits, 1, 1),
+            block=(32 * WARPS, 1, 1),
+            cluster=(splits, 1, 1),
+            min_blocks_per_mp=2,
+            preferred_smem_carveout=100,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        first: Source,
+        extra: Source,
+        rope: Rope,
+        q: cute.Tensor,
+        out: cute.Tensor,
+        sink: Int64,
+        scale: Float32,
+        eps: Float32,
+    ) -> None:
+        shared, running = self.allocate_shared(), self.start_softmax()
+        splits, rank = cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
+        lane, warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+        all_heads = divide(q.shape[1], HEAD_DIM)
+        token, part = split_index(cute.arch.cluster_idx()[0], divide_up(all_heads, self.heads))
+        first_head = part * self.heads
+        heads = cutlass.min(all_heads - first_head, self.heads)
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+
+        # Two rounds of loads: all that needs no other value, and then the first tile and the angles.
+        lists = gather.read_lists(first, extra, token)
+        slot, next_slot = gather.request_slot(lists, rank, warp), gather.request_slot(lists, rank + splits, warp)
+        position = read_position(rope, token)
+        own_q = q.iterator + Int64(token) * q.stride[0] + ((first_head + warp) * HEAD_DIM + lane * RUN)
+        words = [load_run(own_q + i * HEAD_DIM, RUN, warp + i < heads) for i in range(0, self.heads, WARPS)]
+        sinks = load_sink(sink, first_head + merged_head(WARPS), merged_head(WARPS) < heads)
+        keep_loads_together()
+        angles, result_angles = load_angles(rope, position, lane * RUN - FP8_DIM), load_result_angles(rope, position)
+        present = self.fetch(gather.locate(lists, rank, warp, slot), shared.stages, warp)
+        self.stage_queries(shared, words, angles, scale, eps, warp)
+        cute.arch.sync_threads()
+
+        self.attend_to_tiles(shared, running, lists, present, next_slot, warp)
+
+        # The stages are spent, and take the partial sums.
+        cute.arch.cp_async_wait_group(0)
+        cute.arch.sync_threads()
+        partials = Partials(shared.stages, shared.references, shared.totals)
+        self.write_partials(partials, running, warp)
+        own_out = out.iterator + Int64(token) * out.stride[0] + first_head * HEAD_DIM
+        merge_and_store(partials, own_out, heads, sinks, result_angles, WARPS)
+
+    def allocate_shared(self) -> Shared:
+        sizes = Shared(
+            stages=self.stage_bytes * (1 if self.widened else 2),
+            queries=self.heads * QUERY_ROW_BYTES,
+            weights=self.heads * WEIGHT_ROW_BYTES,
+            scaled_weights=self.heads * WEIGHT_ROW_BYTES,
+            ratios=GROUPS * WEIGHT_ROW_BYTES,
+            factors=4 * self.heads,
+            maxima=4 * self.heads * WARPS,
+            references=4 * self.heads,
+            totals=4 * self.heads * WARPS,
+        )
+        start = Int32(SmemAllocator().allocate(sum(sizes), byte_alignment=128).toint())
+        return Shared(*(start + sum(sizes[:i]) for i in range(len(sizes))))
+
+    def start_softmax(self) -> Running:
+        shapes = (4, GROUP // 16, GROUPS // WARPS, self.octets), (2, self.octets), (2, self.octets)
+        running = Running(*(cute.make_rmem_tensor(shape, Float32) for shape in shapes))
+        for tensor, value in zip(running, (0.0, LOWEST, 0.0), strict=True):
+            tensor.fill(value)
+        return running
+
+    def stage_queries(
+        self, shared: Shared, heads: list[list[Int32]], angles: Angles, scale: Float32, eps: Float32, warp: Int32
+    ) -> None:
+        lane = cute.arch.lane_idx()
+        for i, words in enumerate(heads):
+            query, head = prepare_query(words, angles, scale, eps), warp + i * WARPS
+            pairs, low_pairs = in_two_parts(query.values)
+            if not self.widened:
+                # Of 16 FP8 channels lane (g, t) gets 4 t to 4 t + 3, where the instruction expects 2 t, 2 t + 1,
+                # 2 t + 8 and 2 t + 9. A sum does not care, if the query's channels are in the same order.
+                halves = [pack_pair(*query.values[j : j + 2], Float16) for j in (0, 4, 8, 12, 2, 6, 10, 14)]
+                pairs = [Int32(select_(lane * RUN < FP8_DIM, a, b)) for a, b in zip(halves, pairs, strict=True)]
+            at = shared.queries + head * QUERY_ROW_BYTES + lane * (2 * RUN)
+            for half in range(2):
+                store_shared(at + 16 * half, pairs[4 * half : 4 * half + 4])
+                store_shared_if(at + 2 * GROUP + 16 * half, low_pairs[4 * half : 4 * half + 4], lane * RUN >= FP8_DIM)
+            store_shared_if(shared.factors + 4 * head, [query.factor], lane == 0)
+
+    @cute.jit
+    def fetch(self, rows: Rows, stage: Int32, warp: Int32) -> Int32:
+        """Start filling this warp's rows of a stage. Returns which of them are present."""
+        to = stage + warp * (WARP_ENTRIES * self.row_bytes)
+        if const_expr(self.widened):
+            place = self.place_in(to)
+            if rows.paged:
+                gather.widen_paged(rows, place)
+            else:
+                gather.copy_bf16(rows, place)
+        else:
+            gather.copy_packed(rows, to, self.row_bytes)
+        cute.arch.cp_async_commit_group()
+        return rows.present
+
+    def place_in(self, rows: Int32) -> gather.Place:
+        return lambda row, group: rows + row * self.row_bytes + (cute.arch.lane_idx() & 7) * 16 + group * 2 * GROUP
+
+    @cute.jit
+    def attend_to_tiles(
+        self, shared: Shared, running: Running, lists: Lists, present: Int32, slot: list[Int32], warp: Int32
+    ) -> None:
+        """The first tile is on its way, with `present`, and `slot` is requested for the second."""
+        splits, rank = cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
+        held = [self.load_queries(shared, group) for group in range(self.held_groups)]
+        factors = [load_shared(shared.factors + 4 * head, 2, Float32) for head in self.own_heads()]
+        tiles, stage = gather.count_tiles(lists), shared.stages
+        for tile in cutlass.range(rank, tiles, splits, unroll=1):
+            # Past this barrier no warp still reads the tile before. A tile of nothing but padding is passed over.
+            wanted = any_in_block(present != 0)
+            now, now_present = stage, present
+            if const_expr(not self.widened):
+                stage = 2 * shared.stages + self.stage_bytes - stage
+                if tile + splits < tiles:
+                    present = self.fetch(gather.locate(lists, tile + splits, warp, slot), stage, warp)
+                    slot = gather.request_slot(lists, tile + 2 * splits, warp)
+                else:
+                    cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0 if self.widened else 1)
+            cute.arch.sync_warp()
+            if wanted:
+                self.weigh_entries(shared, running, now, now_present, held, factors, warp)
+                cute.arch.sync_threads()
+                self.add_entries(shared, running, now, warp)
+            if const_expr(self.widened):
+                if tile + splits < tiles:
+                    cute.arch.sync_threads()
+                    present = self.fetch(gather.locate(lists, tile + splits, warp, slot), stage, warp)
+                    slot = gather.request_slot(lists, tile + 2 * splits, warp)
+
+    def own_heads(self) -> list[Int32]:
+        """The first of this lane's two heads, in each eight."""
+        return [8 * octet + (cute.arch.lane_idx() & 3) * 2 for octet in range(self.octets)]
+
+    def load_queries(self, shared: Shared, group: int) -> list[list[Int32]]:
+        row = shared.queries + (cute.arch.lane_idx() & 7) * QUERY_ROW_BYTES + 2 * GROUP * group
+        return [_fragments(row + 8 * octet * QUERY_ROW_BYTES) for octet in range(self.octets)]
+
+    def matrix_rows(self, stage: Int32) -> Int32:
+        """This lane's address for an `ldmatrix` of 16 entries x 32 bytes: upper left, lower left, and then the right."""
+        lane = cute.arch.lane_idx()
+        return stage + (lane & 15) * self.row_bytes + (lane >> 4) * 16
+
+    def products(self, shared: Shared, rows: Int32, held: list[Any], scales: list[Any]) -> list[list[Float32]]:
+        """For each eight heads, the accumulators of this warp's entries times the queries."""
+        totals = [[Float32(0)] * 4 for _ in range(self.octets)]
+        for group in range(GROUPS + 1):
+            start, is_fp8 = rows + group * self.group_bytes, group < self.fp8_groups
+            if is_fp8:
+                halves = [e4m3_to_fp16(word) for offset in (0, 32) for word in load_matrices(start + offset)]
+                entries = [(up[0], low[0], up[1], low[1]) for up, low in zip(halves[::2], halves[1::2], strict=True)]
+            elif group < GROUPS:  # the queries' low parts meet the last group again
+                entries = [load_matrices(start + offset) for offset in range(0, 2 * GROUP, 32)]
+            for octet, queries in enumerate(held[group] if group < len(held) else self.load_queries(shared, group)):
+                parts = [Float32(0)] * 4
+                for i, a in enumerate(entries):
+                    parts = (mma_sync_fp16 if is_fp8 else mma_sync)(parts, a, queries[2 * i : 2 * i + 2])
+                for i, part in enumerate(parts):
+                    totals[octet][i] = multiply_add(part, scales[i // 2][group] if is_fp8 else 1.0, totals[octet][i])
+        return totals
+
+    def weigh_entries(
+        self,
+        shared: Shared,
+        running: Running,
+        stage: Int32,
+        present: Int32,
+        held: list[Any],
+        factors: list[list[Float32]],
+        warp: Int32,
+    ) -> None:
+        """Write the weights of this warp's entries. Lane (g, t) has entries g and g + 8, in accumulators 0, 1 and 2, 3."""
+        lane = cute.arch.lane_idx()
+        own_rows, entries = stage + warp * (WARP_ENTRIES * self.row_bytes), [(lane >> 2) + 8 * half for half in (0, 1)]
+        column = (lane & 7) * WEIGHT_ROW_BYTES + (warp * WARP_ENTRIES + (lane & 8)) * 2  # for `stmatrix`
+        scales, largest, lifts = [], [], [0.0, 0.0]
+        if not self.widened:
+            words = [load_shared(own_rows + entry * self.row_bytes + VALUE_BYTES, 2) for entry in entries]
+            scales = [[_scale(pair[group // 4], group % 4) for group in range(FP8_GROUPS)] for pair in words]
+            largest = [fold(larger, [*each, SMALLEST_SCALE]) for each in scales]
+            lifts = [Float32((scale.bitcast(Int32) >> 23) - (127 + HEADROOM)) for scale in largest]
+            store_two_matrices_transposed(shared.ratios + column, list(map(self.ratios, words, largest)))
+
+        logits = []
+        products = self.products(shared, self.matrix_rows(own_rows), held, scales)
+        for four, factor, head in zip(products, factors, self.own_heads(), strict=True):
+            exists = [present >> entry & 1 != 0 for entry in entries]
+            scaled = [multiply(four[i], factor[i % 2]) for i in range(4)]
+            logits.append([Float32(select_(exists[i // 2], scaled[i], Float32(-math.inf))) for i in range(4)])
+            for i in range(2):
+                highest = max_across(larger(logits[-1][i] + lifts[0], logits[-1][2 + i] + lifts[1]), ENTRY_LANE_BITS)
+                store_shared_if(shared.maxima + ((head + i) * WARPS + warp) * 4, [highest], lane < 4)
+        cute.arch.sync_threads()
+
+        for octet, head in enumerate(self.own_heads()):
+            for i in range(2):
+                self.raise_reference(running, i, octet, load_shared(shared.maxima + (head + i) * 16, WARPS, Float32))
+            weights = [exp2(logits[octet][i] - running.references[i % 2, octet]) for i in range(4)]
+            for i in range(2):
+                running.totals[i, octet] += weights[i] + weights[2 + i]
+            place = column + 8 * octet * WEIGHT_ROW_BYTES
+            store_two_matrices_transposed(shared.weights + place, _pack_accumulators(weights, BFloat16))
+            if not self.widened:
+                scaled = [multiply(weights[i], largest[i // 2]) for i in range(4)]
+                store_two_matrices_transposed(shared.scaled_weights + place, _pack_accumulators(scaled, Float16))
+
+    @staticmethod
+    def ratios(scale_words: list[Int32], largest: Float32) -> Int32:
+        """In lane (g, t), an entry's scales 2 t and 2 t + 1 over its largest, as fp16."""
+        lane = cute.arch.lane_idx()
+        word = Int32(select_(lane & 2 == 0, *scale_words)) >> (lane & 1) * 16
+        inverse = ((254 << 23) - largest.bitcast(Int32)).bitcast(Float32)
+        return pack_pair(multiply(_scale(word, 0), inverse), multiply(_scale(word, 1), inverse), Float16)
+
+    @staticmethod
+    def raise_reference(running: Running, head: int, octet: int, maxima: list[Float32]) -> None:
+        old = running.references[head, octet]
+        running.references[head, octet] = new = fold(larger, [*maxima, old])
+        factor = exp2(old - new)
+        running.totals[head, octet] = multiply(running.totals[head, octet], factor)
+        for group in range(GROUPS // WARPS):
+            for rows in range(GROUP // 16):
+                for i in head, 2 + head:
+                    running.sums[i, rows, group, octet] *= factor
+
+    def load_weights(self, rows: Int32) -> list[list[Int32]]:
+        row = rows + (cute.arch.lane_idx() & 7) * WEIGHT_ROW_BYTES
+        return [_fragments(row + 8 * octet * WEIGHT_ROW_BYTES) for octet in range(self.octets)]
+
+    @cute.jit
+    def add_entries(self, shared: Shared, running: Running, stage: Int32, warp: Int32) -> None:
+        """Add the tile to the sums of this warp's two groups of channels."""
+        rows = self.matrix_rows(stage) + 2 * warp * self.group_bytes
+        if const_expr(self.widened):
+            weights = self.load_weights(shared.weights)
+            self.add_bf16_group(running.sums, 0, rows, weights)
+            self.add_bf16_group(running.sums, 1, rows, weights)
+        else:
+            weights, ratios = self.load_weights(shared.scaled_weights), shared.ratios + 2 * warp * WEIGHT_ROW_BYTES
+            self.add_fp8_group(running.sums, 0, rows, weights, ratios)
+            if warp < WARPS - 1:
+                self.add_fp8_group(running.sums, 1, rows, weights, ratios)
+            else:
+                self.add_bf16_group(running.sums, 1, rows, self.load_weights(shared.weights))
+
+    def add_bf16_group(self, sums: cute.Tensor, group: Constexpr, rows: Int32, weights: list[list[Int32]]) -> None:
+        """Rows g and g + 8 of the accumulators are channels g and g + 8 of 16."""
+        for k in range(WARPS):
+            start = rows + k * WARP_ENTRIES * self.row_bytes + group * self.group_bytes
+            for m in range(GROUP // 16):
+                words = load_matrices_transposed(start + 32 * m)
+                a = words[0], words[2], words[1], words[3]
+                for octet, b in enumerate(weights):
+                    _accumulate(mma_sync, sums[None, m, group, octet], a, b[2 * k : 2 * k + 2])
+
+    def add_fp8_group(
+        self, sums: cute.Tensor, group: Constexpr, rows: Int32, weights: list[list[Int32]], ratio_rows: Int32
+    ) -> None:
+        """`ldmatrix` transposes pairs of bytes, so rows g and g + 8 of the accumulators are channels 2 g and 2 g + 1."""
+        ratios = _fragments(ratio_rows + group * WEIGHT_ROW_BYTES)  # the same for every head
+        for k in range(WARPS):
+            start = rows + k * WARP_ENTRIES * self.row_bytes + group * self.group_bytes
+            words = [word for offset in (0, 32) for word in load_matrices_transposed(start + offset)]
+            scaled = [[multiply_pairs(b[i], ratios[i], "f16") for i in (2 * k, 2 * k + 1)] for b in weights]
+            for m in range(GROUP // 16):
+                a = [pair for word in words[2 * m : 2 * m + 2] for pair in e4m3_to_fp16(permute_bytes(word, 0x3120))]
+                for octet, b in enumerate(scaled):
+                    _accumulate(mma_sync_fp16, sums[None, m, group, octet], a, b)
+
+    def write_partials(self, partials: Partials, running: Running, warp: Int32) -> None:
+        lane = cute.arch.lane_idx()
+        for octet, head in enumerate(self.own_heads()):
+            for i in range(2):
+                total = sum_across(running.totals[i, octet], ENTRY_LANE_BITS)
+                store_shared_if(partials.totals + ((head + i) * WARPS + warp) * 4, [total], lane < 4)
+                reference = running.references[i, octet]
+                store_shared_if(partials.references + (head + i) * 4, [reference], (lane < 4) & (warp == 0))
+            for group in range(GROUPS // WARPS):
+                is_fp8 = 2 * warp + group < self.fp8_groups
+                for half in range(2):
+                    channel = Int32(select_(is_fp8, (lane >> 2) * 2 + half, (lane >> 2) + 8 * half))
+                    at = partials.sums + head * PARTIAL_ROW_BYTES + ((2 * warp + group) * GROUP + channel) * 4
+                    for m in range(GROUP // 16):
+                        for i in range(2):
+                            value = running.sums[2 * half + i, m, group, octet]
+                            store_shared(at + i * PARTIAL_ROW_BYTES + 64 * m, [value])
+
+
+def _accumulate(mma: Any, accumulators: cute.Tensor, a: Any, b: list[Int32]) -> None:
+    for i, value in enumerate(mma([accumulators[i] for i in range(4)], a, b)):
+        accumulators[i] = value

@@ -1,0 +1,1 @@
+"""The compressor, which pools groups of tokens into cache entries."""

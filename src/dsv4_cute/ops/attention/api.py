@@ -1,0 +1,185 @@
+"""Sparse attention over one or two caches, for decode and prefill."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from dsv4_cute import jit
+from dsv4_cute.checks import INDEX_TYPES, check_tensor
+from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
+from dsv4_cute.kernels.attention.geometry import HEAD_DIM, MAX_SPLITS, TILE
+from dsv4_cute.ops.attention import reference
+from dsv4_cute.ops.attention.cache import MAX_SLOTS, check_paged_cache, pages_of
+from dsv4_cute.ops.attention.reference import Source
+from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.model import MAX_ATTENTION_HEADS
+from dsv4_cute.ops.common.operands import (
+    address,
+    aligned_rows,
+    dense_vector,
+    index_rows,
+    result,
+    rows_to_write,
+    typed_address,
+    write_back,
+)
+from dsv4_cute.ops.common.rows import check_number
+from dsv4_cute.ops.common.transform import Transform, check_norm, check_rope
+
+MAX_WIDTH = 16384
+MAX_QUERIES = 2**24
+_NO_SOURCE = (0,) * 10
+
+
+def sparse_attention(
+    q: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    lengths: torch.Tensor | None = None,
+    extra_cache: torch.Tensor | None = None,
+    extra_slots: torch.Tensor | None = None,
+    extra_lengths: torch.Tensor | None = None,
+    sink: torch.Tensor | None = None,
+    scale: float = HEAD_DIM**-0.5,
+    eps: float | None = None,
+    rope: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Attention of bf16 queries (T, heads, 512) to the entries at `slots` (T, W), each both key and value.
+
+    A cache is one that `store_kv` writes, or a bf16 matrix (S, 512). One softmax covers both caches and the heads'
+    fp32 `sink` logits. A slot out of range, or at or past `lengths[t]`, is absent; with no entries the result is zero.
+    `eps` norms each head of q. `rope` turns q by `positions`, and the result back.
+    """
+    check_tensor("q", q, (torch.bfloat16,), ("T", "heads", HEAD_DIM))
+    tokens, heads, _ = q.shape
+    if heads % 8 or not 8 <= heads <= MAX_ATTENTION_HEADS:
+        raise ValueError(f"q must have a multiple of 8 heads, up to {MAX_ATTENTION_HEADS}, but has {heads}")
+    if tokens > MAX_QUERIES:
+        raise ValueError(f"q may have at most {MAX_QUERIES} queries, but has {tokens}")
+    _check_source("", q, cache, slots, lengths)
+    if extra_cache is not None and extra_slots is not None:
+        _check_source("extra_", q, extra_cache, extra_slots, extra_lengths)
+    elif extra_cache is not None or extra_slots is not None or extra_lengths is not None:
+        missing = "extra_cache" if extra_cache is None else "extra_slots"
+        raise ValueError(f"a second cache needs both extra_cache and extra_slots, but {missing} is None")
+    if sink is not None:
+        check_tensor("sink", sink, (torch.float32,), (heads,), q.device)
+    scale, eps = check_number("scale", scale, allow_zero=True), check_norm(q, eps, None)
+    check_rope(q, rope, positions)
+    out = result(out, (tokens, heads, HEAD_DIM), torch.bfloat16, q.device)
+    _sparse_attention(
+        q, cache, slots, lengths, extra_cache, extra_slots, extra_lengths, sink, scale, eps, rope, positions, out
+    )
+    return out
+
+
+def _check_source(
+    prefix: str, q: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, lengths: torch.Tensor | None
+) -> None:
+    check_tensor(f"{prefix}cache", cache, (torch.uint8, torch.bfloat16))
+    if cache.dtype == torch.uint8:
+        check_paged_cache(f"{prefix}cache", cache, q.device)
+    else:
+        check_tensor(f"{prefix}cache", cache, (torch.bfloat16,), ("S", HEAD_DIM), q.device)
+        if cache.shape[0] > MAX_SLOTS:
+            raise ValueError(f"{prefix}cache may have at most {MAX_SLOTS} rows, but has {cache.shape[0]}")
+    check_tensor(f"{prefix}slots", slots, INDEX_TYPES, (q.shape[0], "W"), q.device)
+    if slots.shape[1] > MAX_WIDTH:
+        raise ValueError(f"{prefix}slots may have at most {MAX_WIDTH} columns, but has {slots.shape[1]}")
+    if lengths is not None:
+        check_tensor(f"{prefix}lengths", lengths, INDEX_TYPES, (q.shape[0],), q.device)
+
+
+@opaque("sparse_attention", mutates=("out",))
+def _sparse_attention(
+    q: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    lengths: torch.Tensor | None,
+    extra_cache: torch.Tensor | None,
+    extra_slots: torch.Tensor | None,
+    extra_lengths: torch.Tensor | None,
+    sink: torch.Tensor | None,
+    scale: float,
+    eps: float,
+    rope: torch.Tensor | None,
+    positions: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    tokens, heads, _ = q.shape
+    if tokens == 0:
+        return
+    sources = _sources(cache, slots, lengths) + _sources(extra_cache, extra_slots, extra_lengths)
+    transform = Transform(eps, None, rope, positions)
+    if q.is_cpu:
+        reference.sparse_attention(q, sources, sink, scale, transform, out)
+        return
+    tiles = sum([-(-source.slots.shape[1] // TILE) for source in sources])
+    plan = plan_attention(jit.gpu_of(q.device), tokens, heads, tiles, not all([s.page_entries for s in sources]))
+    first, extra, *_ = *map(_source_argument, sources), _NO_SOURCE, _NO_SOURCE
+    transform, sink, written = transform.for_kernel(), dense_vector(sink), rows_to_write(out, heads * HEAD_DIM)
+    jit.launch(
+        plan.spec,
+        q.device,
+        first=first,
+        extra=extra,
+        rope=transform.rope_argument(),
+        q=aligned_rows(q.flatten(1)),
+        out=written,
+        sink=address(sink),
+        scale=scale,
+        eps=eps,
+        splits=plan.splits,
+    )
+    write_back(out, written)
+
+
+def _sources(cache: torch.Tensor | None, slots: torch.Tensor | None, lengths: torch.Tensor | None) -> list[Source]:
+    """One that a kernel can read in place, or none if it cannot hold an entry."""
+    if cache is None or slots is None or cache.numel() == 0 or slots.numel() == 0:
+        return []
+    rows = pages_of(cache) if cache.dtype == torch.uint8 else aligned_rows(cache)
+    return [Source(rows, index_rows(slots), dense_vector(lengths))]
+
+
+def _source_argument(source: Source) -> tuple[int, ...]:
+    """As `Source` in kernels/attention/gather.py."""
+    cache, slots, lengths = source
+    return (
+        *(cache.data_ptr(), cache.stride(0) * cache.itemsize, source.page_entries, source.entries),
+        *(slots.data_ptr(), slots.stride(0) * slots.itemsize, slots.itemsize, slots.shape[1]),
+        *typed_address(lengths),
+    )
+
+
+class Plan(NamedTuple):
+    """`splits` blocks share a query's tiles. For given heads and caches, it alone decides the result's bits."""
+
+    spec: KernelSpec
+    splits: int
+
+
+def _spec(heads: int, matrices: bool) -> tuple[KernelSpec, int]:
+    """The kernel, and the heads that each of its blocks takes."""
+    block_heads = 8 if heads == 8 and not matrices else 16
+    return kernel_spec("attention.sparse.SparseAttention", heads=block_heads, widened=matrices), block_heads
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_attention(gpu: Gpu, tokens: int, heads: int, tiles: int, matrices: bool) -> Plan:
+    """Split the queries as far as the GPU holds all blocks at once. `matrices`: whether either cache is a bf16 one."""
+    spec, block_heads = _spec(heads, matrices)
+    clusters, room = tokens * -(-heads // block_heads), gpu.sms * (2 if gpu.shared_bytes > 200 * 1024 else 1)
+    # A cluster lies within one GPC, so large ones leave SMs unused; and only a large Hopper is sure to hold one of 16.
+    largest = MAX_SPLITS if gpu.arch == "sm_90a" and gpu.sms > 112 else 8
+    most = max(1, min(room // clusters, 4), min(room * 3 // 4 // clusters, largest))
+    rounds = max(1, -(-tiles // most))
+    return Plan(spec, max(1, -(-tiles // rounds)))
+
+
+def attention_kernels(arch: str, heads: int) -> set[KernelSpec]:
+    return {_spec(heads, matrices)[0] for matrices in (False, True)}
