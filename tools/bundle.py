@@ -26,6 +26,7 @@ WHEELS = (
     "execnet==2.*",
     "humming-kernels==0.1.21.post1",
     "sgl-deep-gemm==0.1.4.post1",
+    "sgl-flash-mla==1.0.0",
     "sglang==0.5.16",
 )
 _PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 35)))

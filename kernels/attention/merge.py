@@ -22,7 +22,7 @@ _RANK_BITS = [1 << bit for bit in range(MAX_SPLITS.bit_length() - 1)]
 
 
 class Partials(NamedTuple):
-    """Addresses in shared memory, the same in each block. A weight is 2^(logit - the block's reference for the head)."""
+    """Addresses in shared memory, the same in each block. A weight is 2^(logit - its block's reference)."""
 
     sums: Int32  # for each head, a row of the weighted sum of the entries
     references: Int32  # for each head, a float

@@ -17,6 +17,7 @@ from dsv4_cute.kernels.common.softmax import LOG2_E
 from dsv4_cute.kernels.common.vectors import widen
 
 _BIAS = 127
+_LEAST_EXPONENT = 32  # biased. It keeps the scale of a query of zeros, and the inverse, within fp32
 
 
 class Query(NamedTuple):
@@ -30,7 +31,7 @@ class Query(NamedTuple):
 
 
 def prepare_query(words: list[Int32], angles: Angles, scale: Float32, eps: Float32) -> Query:
-    exponent = cutlass.max(lanes_max(abs_max_of_words(words, BFloat16)).bitcast(Int32) >> 23, _BIAS - 32)
+    exponent = cutlass.max(lanes_max(abs_max_of_words(words, BFloat16)).bitcast(Int32) >> 23, _LEAST_EXPONENT)
     up, down = ((2 * _BIAS + 14 - exponent) << 23).bitcast(Float32), ((exponent - 14) << 23).bitcast(Float32)
     values = [multiply(value, up) for value in widen(words, BFloat16)]
     normed = inverse_root(multiply_add(sum_of_squares(values), 1 / HEAD_DIM, multiply(multiply(eps, up), up)))

@@ -1,4 +1,4 @@
-"""Sparse attention on `mma.sync`. Entries are the 16 rows of the instruction and heads its 8 columns, so none is padded.
+"""Sparse attention on `mma.sync`. Entries are the instruction's 16 rows and heads its 8 columns: none is padded.
 
 A cluster takes 8 or 16 heads of one query, and its blocks take that query's tiles of 64 entries in turn. For a tile:
 
@@ -288,7 +288,7 @@ class SparseAttention:
         return [_fragments(row + 8 * octet * QUERY_ROW_BYTES) for octet in range(self.octets)]
 
     def matrix_rows(self, stage: Int32) -> Int32:
-        """This lane's address for an `ldmatrix` of 16 entries x 32 bytes: upper left, lower left, and then the right."""
+        """This lane's address for an `ldmatrix` of 16 entries x 32 bytes: upper left, lower left, then the right."""
         lane = cute.arch.lane_idx()
         return stage + (lane & 15) * self.row_bytes + (lane >> 4) * 16
 
@@ -320,7 +320,7 @@ class SparseAttention:
         factors: list[list[Float32]],
         warp: Int32,
     ) -> None:
-        """Write the weights of this warp's entries. Lane (g, t) has entries g and g + 8, in accumulators 0, 1 and 2, 3."""
+        """Write the weights of this warp's entries. Lane (g, t) has entry g in accumulators 0, 1, and g + 8 in 2, 3."""
         lane = cute.arch.lane_idx()
         own_rows, entries = stage + warp * (WARP_ENTRIES * self.row_bytes), [(lane >> 2) + 8 * half for half in (0, 1)]
         column = (lane & 7) * WEIGHT_ROW_BYTES + (warp * WARP_ENTRIES + (lane & 8)) * 2  # for `stmatrix`
@@ -407,7 +407,7 @@ class SparseAttention:
     def add_fp8_group(
         self, sums: cute.Tensor, group: Constexpr, rows: Int32, weights: list[list[Int32]], ratio_rows: Int32
     ) -> None:
-        """`ldmatrix` transposes pairs of bytes, so rows g and g + 8 of the accumulators are channels 2 g and 2 g + 1."""
+        """`ldmatrix` moves pairs of bytes, so rows g and g + 8 of the accumulators are channels 2 g and 2 g + 1."""
         ratios = _fragments(ratio_rows + group * WEIGHT_ROW_BYTES)  # the same for every head
         for k in range(WARPS):
             start = rows + k * WARP_ENTRIES * self.row_bytes + group * self.group_bytes

@@ -46,7 +46,8 @@ def settle_index(indices: Indices, words: list[Int32]) -> Int32:
     """An int64 saturates, so that a wild one stays out of range."""
     text = """{
         .reg .pred wide; .reg .b64 both; .reg .b32 narrowed;
-        mov.b64 both, {$1, $2}; cvt.sat.s32.s64 narrowed, both; setp.eq.s32 wide, $3, 8; selp.b32 $0, narrowed, $1, wide;
+        mov.b64 both, {$1, $2}; cvt.sat.s32.s64 narrowed, both;
+        setp.eq.s32 wide, $3, 8; selp.b32 $0, narrowed, $1, wide;
     }"""
     return pure(text, Int32, *words, indices.item_bytes)
 

@@ -243,6 +243,7 @@ class CompressKv:
     @cute.jit
     def join_warps(self, by_warp: cute.Tensor, pooled: list[Pooled], out: cute.Pointer) -> None:
         thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
+        channels = cute.make_tensor(out, cute.make_layout(self.slice))
         if lane < self.token_lanes:
             for i in cutlass.range_constexpr(THREAD_CHANNELS):
                 for field in cutlass.range_constexpr(3):
@@ -253,5 +254,5 @@ class CompressKv:
             overall = fold(larger, highest)
             factors = [weight(each, overall) for each in highest]
             entry = weighted_sum(factors, weighted) * cute.arch.rcp_approx(weighted_sum(factors, total))
-            cute.make_tensor(out, cute.make_layout(self.slice))[thread] = BFloat16(entry)
+            channels[thread] = BFloat16(entry)
         cute.arch.sync_threads()

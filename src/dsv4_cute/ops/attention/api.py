@@ -119,7 +119,7 @@ def _sparse_attention(
         reference.sparse_attention(q, sources, sink, scale, transform, out)
         return
     tiles = sum([-(-source.slots.shape[1] // TILE) for source in sources])
-    plan = plan_attention(jit.gpu_of(q.device), tokens, heads, tiles, not all([s.page_entries for s in sources]))
+    plan = plan_attention(jit.gpu_of(q.device), tokens, heads, tiles, any(not s.page_entries for s in sources))
     first, extra, *_ = *map(_source_argument, sources), _NO_SOURCE, _NO_SOURCE
     transform, sink, written = transform.for_kernel(), dense_vector(sink), rows_to_write(out, heads * HEAD_DIM)
     jit.launch(
