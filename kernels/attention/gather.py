@@ -62,6 +62,14 @@ class Rows(NamedTuple):
     paged: Boolean
 
 
+class Loaded(NamedTuple):
+    """Paged entries in registers: the scales of the lane's own entry, and its part of each pass's."""
+
+    scales: list[Int32]
+    codes: list[list[list[Int32]]]
+    turned: list[list[Int32]]
+
+
 def read_lists(first: Source, extra: Source, token: Int32) -> Lists:
     lengths = [read_index(Indices(s.lengths, s.length_bytes), token, default=s.width) for s in (first, extra)]
     clamped = [cutlass.max(cutlass.min(n, s.width), 0) for n, s in zip(lengths, (first, extra), strict=True)]
@@ -107,10 +115,14 @@ def _from_lane(address: Int64, lane: Int32) -> Int64:
     return Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
 
 
+def _pass_rows() -> list[Int32]:
+    """For each pass, the row that this lane helps with."""
+    return [(cute.arch.lane_idx() >> 3) + i * (32 // ROW_LANES) for i in range(ROW_PASSES)]
+
+
 def _passes(rows: Rows) -> list[tuple[Int32, Int64, Boolean]]:
-    """For each pass, the row that this lane helps with, the address of its values, and whether it is present."""
-    numbers = [(cute.arch.lane_idx() >> 3) + i * (32 // ROW_LANES) for i in range(ROW_PASSES)]
-    return [(row, _from_lane(rows.values, row), rows.present >> row & 1 != 0) for row in numbers]
+    """With each of those rows, the address of its values, and whether it is present."""
+    return [(row, _from_lane(rows.values, row), rows.present >> row & 1 != 0) for row in _pass_rows()]
 
 
 def copy_packed(rows: Rows, to: Int32, row_bytes: int) -> None:
@@ -125,7 +137,7 @@ def copy_packed(rows: Rows, to: Int32, row_bytes: int) -> None:
     copy_or_zero(to + lane * row_bytes + VALUE_BYTES, rows.scales, SCALE_BYTES, present, lane < WARP_ENTRIES)
 
 
-# In the two functions below, `place(row, group)` is where this lane's 16 bytes of a row's 64 bf16 channels go.
+# Below, `place(row, group)` is where this lane's 16 bytes of a row's 64 bf16 channels go.
 Place = Callable[[Int32, int], Int32]
 
 
@@ -137,15 +149,22 @@ def copy_bf16(rows: Rows, place: Place) -> None:
             copy_or_zero(place(row, group), values + start + 2 * GROUP * group, 16, present)
 
 
-def widen_paged(rows: Rows, place: Place) -> None:
-    """Copy paged entries as bf16, through registers. The scales are powers of two, so this is exact."""
-    part = Int64(cute.arch.lane_idx() & ROW_LANES - 1)
-    loaded = []
-    for row, values, present in _passes(rows):
-        scales = load_words(words_at(_from_lane(rows.scales, row)), 2, present)
-        codes = [load_words(words_at(values + part * 8 + GROUP * group), 2, present) for group in range(FP8_GROUPS)]
-        loaded.append((row, scales, codes, load_words(words_at(values + part * 16 + FP8_DIM), 4, present)))
-    for row, scales, codes, turned in loaded:
+def load_paged(rows: Rows) -> Loaded:
+    """Start loading entries for `store_widened`. Nothing is read from a bf16 matrix."""
+    lane = cute.arch.lane_idx()
+    scales = load_words(words_at(rows.scales), 2, rows.paged & (rows.present >> lane & 1 != 0))
+    part, codes, turned = Int64(lane & ROW_LANES - 1), [], []
+    for _, values, present in _passes(rows):
+        pointers = [words_at(values + part * 8 + GROUP * group) for group in range(FP8_GROUPS)]
+        codes.append([load_words(pointer, 2, rows.paged & present) for pointer in pointers])
+        turned.append(load_words(words_at(values + part * 16 + FP8_DIM), 4, rows.paged & present))
+    return Loaded(scales, codes, turned)
+
+
+def store_widened(loaded: Loaded, place: Place) -> None:
+    """As bf16. The scales are powers of two, so this is exact."""
+    for row, codes, turned in zip(_pass_rows(), loaded.codes, loaded.turned, strict=True):
+        scales = [cute.arch.shuffle_sync(word, row) for word in loaded.scales]
         for group, words in enumerate(codes):
             scale = permute_bytes(scales[group // 4], 0x4040 + 0x0101 * (group % 4)) << 7  # twice, as bf16
             pairs = [multiply_pairs(pair, scale, "bf16") for word in words for pair in e4m3_to_bf16(word)]

@@ -1,17 +1,19 @@
 """The end of attention: join the partial results of a cluster's blocks, in the order of their ranks, and store them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, select_
+from cutlass import Constexpr, Float32, Int32, Int64, select_
 
+from dsv4_cute.kernels.attention.base import Call, Work
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, HEAD_DIM, MAX_SPLITS
 from dsv4_cute.kernels.attention.ptx import load_from_block
 from dsv4_cute.kernels.common.addresses import load_floats
-from dsv4_cute.kernels.common.norm_rope import Angles, Rope, load_angles, turn
+from dsv4_cute.kernels.common.norm_rope import Angles, load_angles, turn
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
+from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
 from dsv4_cute.kernels.common.softmax import LOG2_E, LOWEST, exp2, max_across, sum_across
 from dsv4_cute.kernels.common.vectors import keep_loads_together, store_run
 
@@ -29,53 +31,65 @@ class Partials(NamedTuple):
     totals: Int32  # for each head, four floats that add up to the sum of the weights
 
 
-def load_sink(sink: Int64, head: Int32, valid: cutlass.Boolean) -> Float32:
-    """A head's sink, or -inf."""
-    exists = (sink != 0) & valid
-    return Float32(select_(exists, load_floats(sink + Int64(head) * 4, 1, exists)[0], Float32(-math.inf)))
+def _first_head(work: Work) -> Int32:
+    """Heads are dealt to the blocks, and within a block to the warps."""
+    return work.rank + work.splits * cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
 
 
-def load_result_angles(rope: Rope, position: Int32) -> Angles:
-    """For this lane's last run."""
-    return load_angles(rope, position, 128 * (_RUNS - 1) + cute.arch.lane_idx() * _RUN - FP8_DIM, _RUN)
+def load_sinks(sink: Int64, work: Work, warps: int) -> Float32:
+    """In lane i, that of the i-th head that this warp will merge, or -inf."""
+    head = _first_head(work) + work.splits * warps * cute.arch.lane_idx()
+    exists = (sink != 0) & (head < work.heads)
+    value = load_floats(sink + Int64(work.first_head + head) * 4, 1, exists)[0]
+    return Float32(select_(exists, value, Float32(-math.inf)))
 
 
 @cute.jit
 def merge_and_store(
-    partials: Partials, out: cute.Pointer, heads: Int32, sinks: Float32, angles: Angles, warps: Constexpr
+    partials: Partials, call: Call, work: Work, sinks: Float32, position: Int32, warps: Constexpr
 ) -> None:
-    """For all threads of the cluster, once each has written its partials. A warp takes a head at a time.
-
-    `out` points to the first of the block's `heads` rows. Lane i has in `sinks` that of the i-th head of its warp.
-    """
-    splits, rank = cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
-    lane, warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
-    if splits > 1:
+    """For all threads of the cluster, once each has written its partials. A warp takes a head at a time."""
+    lane, splits = cute.arch.lane_idx(), work.splits
+    angles = load_angles(call.rope, position, 128 * (_RUNS - 1) + lane * _RUN - FP8_DIM, _RUN)
+    rows, out = partials.sums + lane * (4 * _RUN), work.start_of(call.out) + lane * _RUN
+    sums, done = cute.make_rmem_tensor(_RUNS * _RUN, Float32), Int32(0)
+    if splits == 1:  # the same arithmetic, at a fifth of the instructions
+        cute.arch.sync_threads()
+        for head in cutlass.range(_first_head(work), work.heads, warps, unroll=2):
+            own = _alone(partials, head, rows + head * PARTIAL_ROW_BYTES, cute.arch.shuffle_sync(sinks, done))
+            _store_head(out + head * HEAD_DIM, own, angles)
+            done += 1
+    else:
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
-    else:
-        cute.arch.sync_threads()
-    sums, done = cute.make_rmem_tensor(_RUNS * _RUN, Float32), Int32(0)
-    for head in cutlass.range(rank + splits * warp, heads, splits * warps, unroll=1):
-        share = _share_of_rank(partials, head, splits, cute.arch.shuffle_sync(sinks, done))
-        sums.fill(0.0)
-        for first in cutlass.range(0, splits, _RANKS_AT_ONCE, unroll=1):
-            _add_ranks(sums, partials.sums + head * PARTIAL_ROW_BYTES + lane * (4 * _RUN), share, first, splits)
-        _store_head(out + (head * HEAD_DIM + lane * _RUN), sums, angles)
-        done += 1
-    if splits > 1:  # a block's shared memory must last while others read it
+        for head in cutlass.range(_first_head(work), work.heads, splits * warps, unroll=1):
+            share = _share_of_rank(partials, head, splits, cute.arch.shuffle_sync(sinks, done))
+            sums.fill(0.0)
+            for first in cutlass.range(0, splits, _RANKS_AT_ONCE, unroll=1):
+                _add_ranks(sums, rows + head * PARTIAL_ROW_BYTES, share, first, splits)
+            _store_head(out + head * HEAD_DIM, sums, angles)
+            done += 1
+        # A block's shared memory must last while others read it.
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
 
-def merged_head(warps: int) -> Int32:
-    """In lane i, the i-th head that `merge_and_store` gives to this warp."""
-    splits, rank = cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
-    return rank + splits * ((cute.arch.thread_idx()[0] >> 5) + warps * cute.arch.lane_idx())
+def _normalizer(total: Float32, reference: Float32, sink: Float32) -> Float32:
+    """One over the softmax's denominator. With no entries and no sink, 0."""
+    total += exp2(multiply_add(sink, LOG2_E, -reference))
+    return Float32(select_(total == 0, Float32(0), cute.arch.rcp_approx(total)))
+
+
+def _alone(partials: Partials, head: Int32, row: Int32, sink: Float32) -> list[Float32]:
+    reference = load_shared(partials.references + 4 * head, 1, Float32)[0]
+    totals = load_shared(partials.totals + 16 * head, 4, Float32)
+    values = [value for run in range(_RUNS) for value in load_shared(row + 512 * run, _RUN, Float32)]
+    factor = _normalizer((totals[0] + totals[1]) + (totals[2] + totals[3]), reference, sink)
+    return [multiply(value, factor) for value in values]
 
 
 def _share_of_rank(partials: Partials, head: Int32, splits: Int32, sink: Float32) -> Float32:
-    """In lane r, what the sums of rank r are multiplied by. With no entries at all, that is 0."""
+    """In lane r, what the sums of rank r are multiplied by."""
     rank = cute.arch.lane_idx() & MAX_SPLITS - 1
     reference = load_from_block(partials.references + 4 * head, rank, 1, rank < splits)[0]
     totals = load_from_block(partials.totals + 16 * head, rank, 4, rank < splits)
@@ -83,8 +97,7 @@ def _share_of_rank(partials: Partials, head: Int32, splits: Int32, sink: Float32
     highest = max_across(reference, _RANK_BITS)
     factor = exp2(reference - highest)
     total = sum_across(multiply(factor, (totals[0] + totals[1]) + (totals[2] + totals[3])), _RANK_BITS)
-    total += exp2(multiply_add(sink, LOG2_E, -highest))
-    return Float32(select_(total == 0, Float32(0), factor * cute.arch.rcp_approx(total)))
+    return factor * _normalizer(total, highest, sink)
 
 
 def _add_ranks(sums: cute.Tensor, address: Int32, share: Float32, first: Int32, splits: Int32) -> None:
@@ -100,8 +113,7 @@ def _add_ranks(sums: cute.Tensor, address: Int32, share: Float32, first: Int32, 
             sums[i] = multiply_add(value, factor, sums[i])
 
 
-def _store_head(out: cute.Pointer, sums: cute.Tensor, angles: Angles) -> None:
-    assert out.dtype is BFloat16
+def _store_head(out: cute.Pointer, sums: Any, angles: Angles) -> None:
     for run in range(_RUNS):
         values = [sums[run * _RUN + i] for i in range(_RUN)]
         store_run(out + 128 * run, turn(values, angles, back=True) if run == _RUNS - 1 else values)

@@ -10,7 +10,8 @@ from dsv4_cute.kernels.common.ptx.inline import effect, pure, vector_operands
 
 def copy_or_zero(to: Int32, source: Int64, count: int, present: Boolean, active: Any = True) -> None:
     """If `active`, start copying 8 or 16 bytes to shared memory. If not `present`, zeros land and nothing is read."""
-    copy = f"cp.async.{'cg' if count == 16 else 'ca'}.shared.global [$0], [$1], {count}, absent;"
+    # By default L2 would fetch whole lines of 128 bytes, and so parts of the neighbouring entries.
+    copy = f"cp.async.{'cg' if count == 16 else 'ca'}.shared.global.L2::64B [$0], [$1], {count}, absent;"
     text = f"{{.reg .pred absent, active; setp.eq.b32 absent, $2, 0; setp.ne.b32 active, $3, 0; @active {copy}}}"
     effect(text, to, source, Int32(present), Int32(Boolean(active)))
 

@@ -22,20 +22,13 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float16, Float32, Int32, Int64, const_expr, select_
-from cutlass.memory import SmemAllocator
+from cutlass import BFloat16, Constexpr, Float16, Float32, Int32, const_expr, select_
 
 from dsv4_cute.kernels.attention import gather
-from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Lists, Rows, Source
+from dsv4_cute.kernels.attention.base import AttentionKernel, Call, allocate_shared
+from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Lists, Rows
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, FP8_GROUPS, GROUP, HEAD_DIM, TILE, VALUE_BYTES
-from dsv4_cute.kernels.attention.merge import (
-    PARTIAL_ROW_BYTES,
-    Partials,
-    load_result_angles,
-    load_sink,
-    merge_and_store,
-    merged_head,
-)
+from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, load_sinks, merge_and_store
 from dsv4_cute.kernels.attention.ptx import (
     load_matrices_transposed,
     multiply_pairs,
@@ -44,9 +37,7 @@ from dsv4_cute.kernels.attention.ptx import (
     store_two_matrices_transposed,
 )
 from dsv4_cute.kernels.attention.queries import in_two_parts, prepare_query
-from dsv4_cute.kernels.common.arguments import size, strided_rows
-from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
-from dsv4_cute.kernels.common.norm_rope import RUN, Angles, Rope, load_angles, read_position, rope_argument
+from dsv4_cute.kernels.common.norm_rope import RUN, Angles, load_angles, read_position
 from dsv4_cute.kernels.common.ptx.barriers import any_in_block
 from dsv4_cute.kernels.common.ptx.convert import e4m3_to_fp16, pack_pair
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
@@ -54,7 +45,7 @@ from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, store_shared
 from dsv4_cute.kernels.common.reduce import fold
 from dsv4_cute.kernels.common.softmax import LOWEST, exp2, larger, max_across, sum_across
-from dsv4_cute.kernels.common.vectors import keep_loads_together, load_run
+from dsv4_cute.kernels.common.vectors import keep_loads_together
 
 WARPS = TILE // WARP_ENTRIES
 GROUPS = HEAD_DIM // GROUP
@@ -102,7 +93,9 @@ def _pack_accumulators(values: list[Float32], dtype: Any) -> list[Int32]:
     return [pack_pair(values[0], values[1], dtype), pack_pair(values[2], values[3], dtype)]
 
 
-class SparseAttention:
+class SparseAttention(AttentionKernel):
+    warps, blocks_per_sm = WARPS, 2
+
     def __init__(self, heads: int, widened: bool) -> None:
         self.heads, self.widened = heads, widened
         self.octets = heads // 8
@@ -113,70 +106,23 @@ class SparseAttention:
         # Shared memory's bandwidth is the limit, so the queries stay in registers as far as there is room.
         self.held_groups = GROUPS + 1 if heads == 8 else 0 if widened else 3
 
-    def arguments(self) -> tuple[Any, ...]:
-        tokens, columns = size(), size(8 * HEAD_DIM)
-        q, out = (strided_rows(BFloat16, tokens, columns) for _ in range(2))
-        sources = gather.source_argument(), gather.source_argument()
-        return *sources, rope_argument(), q, out, Int64(0), Float32(0), Float32(0), Int32(0)
-
-    @cute.jit
-    def __call__(
-        self,
-        first: Any,
-        extra: Any,
-        rope: Any,
-        q: cute.Tensor,  # (tokens, heads x 512), as is `out`
-        out: cute.Tensor,
-        sink: Int64,  # an address, or 0
-        scale: Float32,
-        eps: Float32,  # 0 for no norm
-        splits: Int32,
-        stream: Any,
-    ) -> None:
-        clusters = q.shape[0] * cute.ceil_div(q.shape[1], self.heads * HEAD_DIM)
-        self.kernel(Source(*first), Source(*extra), Rope(*rope), q, out, sink, scale, eps).launch(
-            grid=(clusters * splits, 1, 1),
-            block=(32 * WARPS, 1, 1),
-            cluster=(splits, 1, 1),
-            min_blocks_per_mp=2,
-            preferred_smem_carveout=100,
-            stream=stream,
-            use_pdl=True,
-        )
-
     @cute.kernel
-    def kernel(
-        self,
-        first: Source,
-        extra: Source,
-        rope: Rope,
-        q: cute.Tensor,
-        out: cute.Tensor,
-        sink: Int64,
-        scale: Float32,
-        eps: Float32,
-    ) -> None:
-        shared, running = self.allocate_shared(), self.start_softmax()
-        splits, rank = cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
-        lane, warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
-        all_heads = divide(q.shape[1], HEAD_DIM)
-        token, part = split_index(cute.arch.cluster_idx()[0], divide_up(all_heads, self.heads))
-        first_head = part * self.heads
-        heads = cutlass.min(all_heads - first_head, self.heads)
+    def kernel(self, call: Call) -> None:
+        shared, running, work = self.shared_memory(), self.start_softmax(), self.find_work(call)
+        warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
         # Two rounds of loads: all that needs no other value, and then the first tile and the angles.
-        lists = gather.read_lists(first, extra, token)
-        slot, next_slot = gather.request_slot(lists, rank, warp), gather.request_slot(lists, rank + splits, warp)
-        position = read_position(rope, token)
-        own_q = q.iterator + Int64(token) * q.stride[0] + ((first_head + warp) * HEAD_DIM + lane * RUN)
-        words = [load_run(own_q + i * HEAD_DIM, RUN, warp + i < heads) for i in range(0, self.heads, WARPS)]
-        sinks = load_sink(sink, first_head + merged_head(WARPS), merged_head(WARPS) < heads)
+        lists, position = gather.read_lists(call.first, call.extra, work.token), read_position(call.rope, work.token)
+        slot = gather.request_slot(lists, work.rank, warp)
+        next_slot = gather.request_slot(lists, work.rank + work.splits, warp)
+        words, sinks = self.load_query_words(call, work, warp), load_sinks(call.sink, work, WARPS)
         keep_loads_together()
-        angles, result_angles = load_angles(rope, position, lane * RUN - FP8_DIM), load_result_angles(rope, position)
-        present = self.fetch(gather.locate(lists, rank, warp, slot), shared.stages, warp)
-        self.stage_queries(shared, words, angles, scale, eps, warp)
+        angles = load_angles(call.rope, position, cute.arch.lane_idx() * RUN - FP8_DIM)
+        keep_loads_together()
+        present = self.fetch(gather.locate(lists, work.rank, warp, slot), shared.stages, warp)
+        self.stage_queries(call, shared, words, angles, warp)
         cute.arch.sync_threads()
 
         self.attend_to_tiles(shared, running, lists, present, next_slot, warp)
@@ -186,10 +132,9 @@ class SparseAttention:
         cute.arch.sync_threads()
         partials = Partials(shared.stages, shared.references, shared.totals)
         self.write_partials(partials, running, warp)
-        own_out = out.iterator + Int64(token) * out.stride[0] + first_head * HEAD_DIM
-        merge_and_store(partials, own_out, heads, sinks, result_angles, WARPS)
+        merge_and_store(partials, call, work, sinks, position, WARPS)
 
-    def allocate_shared(self) -> Shared:
+    def shared_memory(self) -> Shared:
         sizes = Shared(
             stages=self.stage_bytes * (1 if self.widened else 2),
             queries=self.heads * QUERY_ROW_BYTES,
@@ -201,8 +146,7 @@ class SparseAttention:
             references=4 * self.heads,
             totals=4 * self.heads * WARPS,
         )
-        start = Int32(SmemAllocator().allocate(sum(sizes), byte_alignment=128).toint())
-        return Shared(*(start + sum(sizes[:i]) for i in range(len(sizes))))
+        return allocate_shared(sizes, 128)
 
     def start_softmax(self) -> Running:
         shapes = (4, GROUP // 16, GROUPS // WARPS, self.octets), (2, self.octets), (2, self.octets)
@@ -211,12 +155,10 @@ class SparseAttention:
             tensor.fill(value)
         return running
 
-    def stage_queries(
-        self, shared: Shared, heads: list[list[Int32]], angles: Angles, scale: Float32, eps: Float32, warp: Int32
-    ) -> None:
+    def stage_queries(self, call: Call, shared: Shared, heads: list[list[Int32]], angles: Angles, warp: Int32) -> None:
         lane = cute.arch.lane_idx()
         for i, words in enumerate(heads):
-            query, head = prepare_query(words, angles, scale, eps), warp + i * WARPS
+            query, head = prepare_query(words, angles, call.scale, call.eps), warp + i * WARPS
             pairs, low_pairs = in_two_parts(query.values)
             if not self.widened:
                 # Of 16 FP8 channels lane (g, t) gets 4 t to 4 t + 3, where the instruction expects 2 t, 2 t + 1,
@@ -236,7 +178,7 @@ class SparseAttention:
         if const_expr(self.widened):
             place = self.place_in(to)
             if rows.paged:
-                gather.widen_paged(rows, place)
+                gather.store_widened(gather.load_paged(rows), place)
             else:
                 gather.copy_bf16(rows, place)
         else:

@@ -16,8 +16,8 @@ from tests.attention.support import WILD, WILD_64, assert_heads_close, attend, r
 from tests.support.graphs import capture
 from tests.support.guards import Guards
 
-# Heads, and entries in a page or 0 for a bf16 matrix: one case for each kernel.
-kernels = pytest.mark.parametrize(("heads", "page"), [(8, 64), (16, 64), (16, 0), (64, 64)])
+# Heads, and entries in a page or 0 for a bf16 matrix: each kernel, with each kind of cache that it reads.
+kernels = pytest.mark.parametrize(("heads", "page"), [(8, 64), (16, 64), (16, 0), (64, 64), (64, 0)])
 
 
 def flat(tokens, heads, device):
@@ -275,7 +275,7 @@ def test_torch_compile_traces_it(device):
 def test_plans_fit_the_gpu(gpu):
     for tokens in 1, 7, 64, 256, 4096:
         for tiles in 0, 1, 10, 18, 512:
-            splits = api.plan_attention(gpu, tokens, 16, tiles, False).splits
+            splits = api.plan_attention(gpu, True, tokens, 16, tiles, False).splits
             assert 1 <= splits <= min(max(tiles, 1), 16 if gpu.sms == 132 else 8)
             assert splits == 1 or tokens * splits <= 2 * gpu.sms
 

@@ -119,7 +119,8 @@ def _sparse_attention(
         reference.sparse_attention(q, sources, sink, scale, transform, out)
         return
     tiles = sum([-(-source.slots.shape[1] // TILE) for source in sources])
-    plan = plan_attention(jit.gpu_of(q.device), tokens, heads, tiles, any(not s.page_entries for s in sources))
+    gpu = jit.gpu_of(q.device)
+    plan = plan_attention(gpu, gpu.wgmma, tokens, heads, tiles, any(not s.page_entries for s in sources))
     first, extra, *_ = *map(_source_argument, sources), _NO_SOURCE, _NO_SOURCE
     transform, sink, written = transform.for_kernel(), dense_vector(sink), rows_to_write(out, heads * HEAD_DIM)
     jit.launch(
@@ -163,23 +164,26 @@ class Plan(NamedTuple):
     splits: int
 
 
-def _spec(heads: int, matrices: bool) -> tuple[KernelSpec, int]:
+def _kernel(wgmma: bool, heads: int, matrices: bool) -> tuple[KernelSpec, int]:
     """The kernel, and the heads that each of its blocks takes."""
+    if wgmma and heads > 32:
+        return kernel_spec("attention.sparse_sm90.SparseAttention"), 64
     block_heads = 8 if heads == 8 and not matrices else 16
     return kernel_spec("attention.sparse.SparseAttention", heads=block_heads, widened=matrices), block_heads
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_attention(gpu: Gpu, tokens: int, heads: int, tiles: int, matrices: bool) -> Plan:
+def plan_attention(gpu: Gpu, wgmma: bool, tokens: int, heads: int, tiles: int, matrices: bool) -> Plan:
     """Split the queries as far as the GPU holds all blocks at once. `matrices`: whether either cache is a bf16 one."""
-    spec, block_heads = _spec(heads, matrices)
-    clusters, room = tokens * -(-heads // block_heads), gpu.sms * (2 if gpu.shared_bytes > 200 * 1024 else 1)
+    spec, block_heads = _kernel(wgmma, heads, matrices)
+    blocks_per_sm = 2 if block_heads < 64 and gpu.shared_bytes > 200 * 1024 else 1
+    clusters, room = tokens * -(-heads // block_heads), gpu.sms * blocks_per_sm
     # A cluster lies within one GPC, so large ones leave SMs unused; and only a large Hopper is sure to hold one of 16.
     largest = MAX_SPLITS if gpu.arch == "sm_90a" and gpu.sms > 112 else 8
-    most = max(1, min(room // clusters, 4), min(room * 3 // 4 // clusters, largest))
+    most = max(1, min(room // clusters, 2 * blocks_per_sm), min(room * 3 // 4 // clusters, largest))
     rounds = max(1, -(-tiles // most))
     return Plan(spec, max(1, -(-tiles // rounds)))
 
 
 def attention_kernels(arch: str, heads: int) -> set[KernelSpec]:
-    return {_spec(heads, matrices)[0] for matrices in (False, True)}
+    return {_kernel(jit.uses_wgmma(arch), heads, matrices)[0] for matrices in (False, True)}
