@@ -4,7 +4,7 @@ import pytest
 
 from dsv4_cute.warming.manifest import BUILT_IN, ExpertShapes, IndexerShapes, Manifest, built_in_models, read_manifest
 
-PRO = Manifest(7168, ExpertShapes(("mxfp4", "nvfp4"), 3072, 384, 6), 4, IndexerShapes(64, 1024), 129280)
+PRO = Manifest(7168, ExpertShapes(("mxfp4", "nvfp4"), 3072, 384, 6), 4, IndexerShapes(64, 1024), 129280, 128, (4, 128))
 TEXT = (BUILT_IN / "v4-pro.toml").read_text()
 PRO_CONFIG = {
     "hidden_size": 7168,
@@ -34,8 +34,9 @@ def test_built_in_models():
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace('["mxfp4", "nvfp4"]', '["NVFP4", "MXFP4"]').replace("129280", "129_280").encode(),
         (TEXT.replace("[mhc]\nstreams = 4\n", "") + "[mhc]\nstreams = 4").encode(),
+        TEXT.replace("[4, 128]", "[0, 0, 128, 4, 128]").encode(),
     ],
-    ids=["BOM", "UTF-16", "CRLF", "spelling", "order"],
+    ids=["BOM", "UTF-16", "CRLF", "spelling", "order", "ratios by layer"],
 )
 def test_other_ways_to_save_a_manifest(tmp_path, data):
     (tmp_path / "mine.toml").write_bytes(data)
@@ -69,6 +70,8 @@ def test_unknown_keys_are_ignored_with_a_warning(tmp_path, caplog):
         ('"nvfp4"', '"int4"', "experts.formats must be"),
         ("heads = 64", "heads = 48", "indexer.heads must be 32 or 64"),
         ("top_k = 1024", "top_k = 4096", "indexer.top_k must be at most 2048"),
+        ("heads = 128", "heads = 12", "attention.heads must be a multiple of 8"),
+        ("[4, 128]", "[4, 8]", "compressor.ratios must be a list of 4, 128 or both"),
         ("streams = 4", "streams = 0", "mhc.streams must be a positive integer"),
         ("streams = 4", "streams: 4", "not valid TOML.*line 12.*'streams: 4'"),
         ("streams = 4", "streams =\xa04", r"not valid TOML.*'streams =\\xa04'"),
@@ -153,6 +156,21 @@ def test_modelopt_declares_it_in_a_file_of_its_own(tmp_path):
 def test_a_config_meets_the_limits_of_a_manifest(settings, message, tmp_path):
     with pytest.raises(ValueError, match=f"config.json.*{message}"):
         from_config(tmp_path, **settings)
+
+
+def test_a_manifest_without_attention_warms_none(tmp_path):
+    (tmp_path / "mine.toml").write_text(TEXT[: TEXT.index("[attention]")])
+    model = read_manifest(tmp_path / "mine.toml")
+    assert (model.attention_heads, model.compress_ratios, model.indexer) == (None, (), PRO.indexer)
+
+
+@pytest.mark.parametrize(
+    ("family", "heads", "expected"),
+    [("deepseek_v4", 64, (64, (4, 128))), ("deepseek_v4", 4, (None, ())), ("deepseek_v41", 64, (None, ()))],
+)
+def test_only_v4_has_our_attention(tmp_path, family, heads, expected):
+    model = from_config(tmp_path, model_type=family, num_attention_heads=heads)
+    assert (model.attention_heads, model.compress_ratios) == expected
 
 
 def test_an_indexer_that_is_not_served_is_left_out_with_a_warning(tmp_path, caplog):

@@ -11,6 +11,7 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import Fp8Tensor, Fp8Weight, Nvfp4Tensor
+from testkit import attention as caches
 from testkit.gemm import ends_of, pack, random_fp4
 from testkit.indexer import cache_of
 from testkit.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
@@ -131,11 +132,63 @@ def paged_indexer(device):
 
 
 def store_keys(device):
-    def store(cache, keys, slots):
-        dc.store_indexer_keys(cache, keys, slots)
+    return storing(dc.store_indexer_keys, cache_of(whole_keys(64, device)), 128, device)
+
+
+def store_kv(device):
+    return storing(dc.store_kv, paged_entries(device), 512, device)
+
+
+def turn(tokens, device):
+    return [dc.rope_table(64, 10_000, device=device), integers(1, 63, tokens, device=device)]
+
+
+def paged_entries(device):
+    return caches.cache_of(normal(64, 512, device=device), 64)[0].contiguous()
+
+
+def storing(store, cache, width, device):
+    def run(cache, rows, slots, weight, rope, positions):
+        store(cache, rows, slots, eps=1e-6, weight=weight, rope=rope, positions=positions)
         return cache
 
-    return store, [cache_of(whole_keys(64, device)), normal(1, 128, device=device), integers(1, 63, 1, device=device)]
+    rows, weight = normal(1, width, device=device), normal(width, device=device)
+    return run, [cache, rows, integers(1, 63, 1, device=device), weight, *turn(1, device)]
+
+
+def norm_rope(device):
+    def run(x, weight, rope, positions):
+        return dc.norm_rope(x, eps=1e-6, weight=weight, rope=rope, positions=positions)
+
+    return run, [normal(3, 1024, device=device), normal(1024, device=device), *turn(3, device)]
+
+
+def indexer_queries(device):
+    def run(q, weights, rope, positions):
+        return dc.indexer_queries(q, weights, rope=rope, positions=positions)
+
+    return run, [normal(2, 64, 128, device=device), normal(2, 64, device=device), *turn(2, device)]
+
+
+def attention(heads, matrix, device):
+    names = "lengths", "extra_cache", "extra_slots", "extra_lengths", "sink", "rope", "positions"
+
+    def attend(q, cache, slots, *keywords):
+        return dc.sparse_attention(q, cache, slots, **dict(zip(names, keywords, strict=True)))
+
+    inputs = [normal(2, heads, 512, device=device)]
+    for cache in paged_entries(device), normal(64, 512, device=device) if matrix else paged_entries(device):
+        inputs += [cache, integers(1, 63, 2, 99, device=device), integers(70, 90, 2, device=device)]
+    return attend, [*inputs, torch.rand(heads, device=device) + 4, *turn(2, device)]
+
+
+def compressor(ratio, device):
+    channels = 256 if ratio == 4 else 128
+    floats = [
+        torch.randn(shape, device=device) for shape in [(2, 2 * channels), (ratio, channels), (3, 128, 2 * channels)]
+    ]
+    indices = [torch.tensor(values, device=device) for values in ([[1], [2]], [1, 1], [126, 127])]
+    return dc.compress_kv, floats + indices
 
 
 partial = functools.partial
@@ -156,6 +209,9 @@ OPERATIONS = {
     "indexer-scores": partial(dense_indexer, dc.indexer_scores),
     "indexer-topk": partial(dense_indexer, dc.indexer_topk, 64),
     **{make.__name__: make for make in (mhc_pre, mhc_post, mhc_quantize, head, topk, paged_indexer, store_keys)},
+    **{make.__name__: make for make in (store_kv, norm_rope, indexer_queries)},
+    **{f"attention-{heads}": partial(attention, heads, heads == 24) for heads in (8, 16, 24, 64)},
+    **{f"compressor-{ratio}": partial(compressor, ratio) for ratio in (4, 128)},
 }
 
 

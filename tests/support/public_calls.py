@@ -28,6 +28,8 @@ MODEL = Manifest(
     streams=4,
     indexer=IndexerShapes(heads=32, top_k=64),
     vocabulary=256,
+    attention_heads=8,
+    compress_ratios=(4, 128),
 )
 TOKENS = 3
 MAX_CALLS = 8  # of one function, which keeps the tests quick
