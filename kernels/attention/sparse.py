@@ -163,7 +163,7 @@ class SparseAttention(AttentionKernel):
             if not self.widened:
                 # Of 16 FP8 channels lane (g, t) gets 4 t to 4 t + 3, where the instruction expects 2 t, 2 t + 1,
                 # 2 t + 8 and 2 t + 9. A sum does not care, if the query's channels are in the same order.
-                halves = [pack_pair(*query.values[j : j + 2], Float16) for j in (0, 4, 8, 12, 2, 6, 10, 14)]
+                halves = [pack_pair(query.values[j], query.values[j + 1], Float16) for j in (0, 4, 8, 12, 2, 6, 10, 14)]
                 pairs = [Int32(select_(lane * RUN < FP8_DIM, a, b)) for a, b in zip(halves, pairs, strict=True)]
             at = shared.queries + head * QUERY_ROW_BYTES + lane * (2 * RUN)
             for half in range(2):
@@ -243,7 +243,7 @@ class SparseAttention(AttentionKernel):
                 halves = [e4m3_to_fp16(word) for offset in (0, 32) for word in load_matrices(start + offset)]
                 entries = [(up[0], low[0], up[1], low[1]) for up, low in zip(halves[::2], halves[1::2], strict=True)]
             elif group < GROUPS:  # the queries' low parts meet the last group again
-                entries = [load_matrices(start + offset) for offset in range(0, 2 * GROUP, 32)]
+                entries = [tuple(load_matrices(start + offset)) for offset in range(0, 2 * GROUP, 32)]
             for octet, queries in enumerate(held[group] if group < len(held) else self.load_queries(shared, group)):
                 parts = [Float32(0)] * 4
                 for i, a in enumerate(entries):

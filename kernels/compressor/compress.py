@@ -9,6 +9,7 @@ from the state only positions that are not in this call.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -98,7 +99,7 @@ def weight(gate: Float32, highest: Float32) -> Float32:
     return exp2(multiply(gate - highest, LOG2_E))
 
 
-def weighted_sum(weights: list[Float32], values: list[Float32]) -> Float32:
+def weighted_sum(weights: Sequence[Float32], values: Sequence[Float32]) -> Float32:
     total = Float32(0)
     for factor, value in zip(weights, values, strict=True):
         total = multiply_add(factor, value, total)

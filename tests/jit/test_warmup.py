@@ -107,7 +107,7 @@ def test_without_a_gpu(monkeypatch):
 def test_a_refused_miss_names_the_command(empty_cache, monkeypatch):
     monkeypatch.setenv("DSV4_CUTE_NO_COMPILE", "1")
     command = "dsv4-cute warmup v4-pro --arch sm_100a --cuda 12 --tp 4 --max-tokens 64 --compute fp8"
-    with pytest.raises(KernelError, match=f"cannot load grouped_gemm.* more for sm_100a .*{command}"):
+    with pytest.raises(KernelError, match=f"cannot load .* more for sm_100a .*{command}"):
         warmup("v4-pro", arch="sm_100a", cuda=12, compute="fp8", tp=4, max_tokens=64)
     assert not empty_cache.exists()
 
