@@ -31,6 +31,7 @@ PUBLIC_NAMES = """
     pack_weights paged_indexer_topk quantize_fp8 quantize_fp8_weight quantize_mxfp4 quantize_nvfp4 run_grouped_gemm
     run_moe run_moe_masked store_indexer_keys swizzle_scales topk_indices unswizzle_scales warmup
     compress_kv indexer_queries norm_rope rope_table sparse_attention store_kv
+    fp8_linear mhc_head mhc_post_pre route_tokens
 """
 
 

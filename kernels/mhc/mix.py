@@ -165,7 +165,10 @@ class MhcQuantize:
 
 
 class MhcFinish:
-    """Sums `MhcProject`'s records into the gates. Then warp 0 runs Sinkhorn's iteration while the others mix."""
+    """Sums `MhcProject`'s records into the gates. Then warp 0 runs Sinkhorn's iteration while the others mix.
+
+    For `mhc_head`, scale and base end after A's entries, and post and comb have no rows.
+    """
 
     RECORD_LOADS = 2  # in flight in each thread
 
@@ -173,16 +176,17 @@ class MhcFinish:
         self.weight_type = FLOAT_TYPES[weight_type]
 
     def arguments(self) -> tuple[Any, ...]:
-        tokens, hidden = size(), size(VECTOR)
+        tokens, gate_rows, hidden = size(), size(), size(VECTOR)
         return (
             tensor(BFloat16, tokens, STREAMS, hidden),
             tensor(Float32, tokens, size(), RECORD),
-            tensor(Float32, 3, align=4),
-            tensor(Float32, PROJECTIONS, align=4),
+            tensor(Float32, size(), align=4),
+            tensor(Float32, size(), align=4),
             tensor(self.weight_type, hidden),
             tensor(BFloat16, tokens, hidden),
-            tensor(Float32, tokens, STREAMS),
-            tensor(Float32, tokens, STREAMS, STREAMS),
+            tensor(Float32, gate_rows, STREAMS),
+            tensor(Float32, gate_rows, STREAMS, STREAMS),
+            Int32(0),
             Int32(0),
             Float32(0),
             Float32(0),
@@ -200,6 +204,7 @@ class MhcFinish:
         z: cute.Tensor,
         post: cute.Tensor,
         comb: cute.Tensor,
+        streams_are_new: Int32,  # 1 if the launch before this one writes x
         unpadded_hidden: Int32,
         eps: Float32,
         hc_eps: Float32,
@@ -207,7 +212,7 @@ class MhcFinish:
         stream: Any,
     ) -> None:
         threads = cutlass.min((1 + cute.ceil_div(x.shape[2], 32 * RUN)) * 32, MAX_THREADS)
-        numbers = (unpadded_hidden, eps, hc_eps, iterations)
+        numbers = (streams_are_new, unpadded_hidden, eps, hc_eps, iterations)
         self.kernel(x, partials, (scale, base, weight), (z, post, comb), numbers).launch(
             grid=(x.shape[0], 1, 1),
             block=(threads, 1, 1),
@@ -220,24 +225,26 @@ class MhcFinish:
     def kernel(self, x: cute.Tensor, partials: cute.Tensor, parameters: Any, outputs: Any, numbers: Any) -> None:
         scale, base, weight = parameters
         z, post, comb = outputs
-        unpadded_hidden, eps, hc_eps, iterations = numbers
+        streams_are_new, unpadded_hidden, eps, hc_eps, iterations = numbers
         thread, lane, mixers = cute.arch.thread_idx()[0], cute.arch.lane_idx(), cute.arch.block_dim()[0] - 32
         token, hidden = Int64(cute.arch.block_idx()[0]), x.shape[2]
         smem = SmemAllocator()
         warp_records = smem.allocate_tensor(Float32, cute.make_layout((RECORD, 32)), byte_alignment=16)
         warp_squares = smem.allocate_tensor(Float32, cute.make_layout(32))
 
-        # The projection lets this kernel start only when all earlier ones are done: just its own records need the wait.
+        # The projection lets this kernel start only when all earlier ones are done: just what it writes needs the wait.
         # Until then L1 may hold lines from before those kernels' writes.
         first, sweep = Int32(cutlass.select_(thread < 32, hidden, (thread - 32) * VECTOR)), mixers * VECTOR
         mine = [first, first + sweep]
-        loaded = [_load_streams(x, token, column, VECTOR, _BYPASS_L1) for column in mine]
         my_scale, my_base = (
-            load_words(pointer, 1, lane < PROJECTIONS, _BYPASS_L1)[0].bitcast(Float32)
+            load_words(pointer, 1, lane < base.shape[0], _BYPASS_L1)[0].bitcast(Float32)
             for pointer in (scale.iterator + cutlass.min(lane >> 2, 2), base.iterator + lane)
         )
         for column in mine:
             prefetch(weight.iterator + column, column < hidden)
+        if streams_are_new != 0:
+            cute.arch.griddepcontrol_wait()
+        loaded = [_load_streams(x, token, column, VECTOR, _BYPASS_L1) for column in mine]
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
@@ -248,9 +255,10 @@ class MhcFinish:
         sigmoid = cute.arch.rcp_approx(1.0 + _exp(-logit))
 
         if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
-            store_run(post.iterator + token * STREAMS + (lane & 3), [2.0 * sigmoid], lane >> 2 == 1)
-            entry = self.sinkhorn(cute.arch.shuffle_sync(logit, 2 * STREAMS + (lane & 15)), hc_eps, iterations)
-            store_run(comb.iterator + token * STREAMS**2 + lane, [entry], lane < STREAMS**2)
+            if post.shape[0] > 0:
+                store_run(post.iterator + token * STREAMS + (lane & 3), [2.0 * sigmoid], lane >> 2 == 1)
+                entry = self.sinkhorn(cute.arch.shuffle_sync(logit, 2 * STREAMS + (lane & 15)), hc_eps, iterations)
+                store_run(comb.iterator + token * STREAMS**2 + lane, [entry], lane < STREAMS**2)
         else:
             gates = [cute.arch.shuffle_sync(sigmoid, stream) + hc_eps for stream in range(STREAMS)]
             resident = [_mix(loaded[i], gates, weight, mine[i]) for i in range(2)]

@@ -8,10 +8,10 @@ from cutlass import BFloat16, Float32, Int64
 
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.integers import split_index
-from dsv4_cute.kernels.common.ptx.floats import multiply_add
 from dsv4_cute.kernels.common.ptx.global_memory import prefetch
 from dsv4_cute.kernels.common.vectors import blocks_for, deal_runs, keep_loads_together, load_run, store_run, widen
 from dsv4_cute.kernels.mhc.geometry import STREAMS, VECTOR
+from dsv4_cute.kernels.mhc.streams import new_stream
 
 THREADS = 128
 EARLY_BLOCKS = 512
@@ -54,8 +54,4 @@ class MhcPost:
         x_gates = widen(load_run(gates[1], STREAMS**2, valid), Float32)
         keep_loads_together()
         for k in cutlass.range_constexpr(STREAMS):
-            sums = [y_gates[k] * value for value in widen(y_words, BFloat16)]
-            for j in cutlass.range_constexpr(STREAMS):
-                values = widen(x_words[j], BFloat16)
-                sums = [multiply_add(x_gates[STREAMS * j + k], values[i], sums[i]) for i in range(VECTOR)]
-            store_run(out.iterator + offsets[k], sums, valid)
+            store_run(out.iterator + offsets[k], new_stream(k, y_words, x_words, y_gates, x_gates), valid)

@@ -17,14 +17,15 @@ from dsv4_cute.ops.grouped_gemm.api import run_grouped_gemm
 from dsv4_cute.ops.indexer.dense import indexer_scores, indexer_topk
 from dsv4_cute.ops.indexer.paged import paged_indexer_topk, store_indexer_keys
 from dsv4_cute.ops.indexer.queries import indexer_queries
-from dsv4_cute.ops.linear.api import fp8_gemv, quantize_fp8_weight
-from dsv4_cute.ops.mhc.api import mhc_post, mhc_pre, mhc_rmsnorm_quantize_nvfp4
+from dsv4_cute.ops.linear.api import fp8_gemv, fp8_linear, quantize_fp8_weight
+from dsv4_cute.ops.mhc.api import mhc_head, mhc_post, mhc_post_pre, mhc_pre, mhc_rmsnorm_quantize_nvfp4
 from dsv4_cute.ops.moe.api import moe_workspace_bytes, run_moe
 from dsv4_cute.ops.moe.layer import MoeLayer
 from dsv4_cute.ops.moe.masked import run_moe_masked
 from dsv4_cute.ops.quantize import dequantize as _dequantize  # noqa: F401 (gives the tensor types their dequantize method)
 from dsv4_cute.ops.quantize.api import quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from dsv4_cute.ops.quantize.swizzle import swizzle_scales, unswizzle_scales
+from dsv4_cute.ops.router.api import route_tokens
 from dsv4_cute.ops.topk.api import topk_indices
 from dsv4_cute.warming.warm import warmup
 
@@ -41,11 +42,14 @@ __all__: list[str] = [
     "SwiGLU",
     "compress_kv",
     "fp8_gemv",
+    "fp8_linear",
     "indexer_queries",
     "indexer_scores",
     "indexer_topk",
     "load_experts",
+    "mhc_head",
     "mhc_post",
+    "mhc_post_pre",
     "mhc_pre",
     "mhc_rmsnorm_quantize_nvfp4",
     "moe_workspace_bytes",
@@ -57,6 +61,7 @@ __all__: list[str] = [
     "quantize_mxfp4",
     "quantize_nvfp4",
     "rope_table",
+    "route_tokens",
     "run_grouped_gemm",
     "run_moe",
     "run_moe_masked",

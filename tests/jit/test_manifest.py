@@ -2,9 +2,11 @@ import json
 
 import pytest
 
+from dsv4_cute.ops.common.model import RouterShapes
 from dsv4_cute.warming.manifest import BUILT_IN, ExpertShapes, IndexerShapes, Manifest, built_in_models, read_manifest
 
-PRO = Manifest(7168, ExpertShapes(("mxfp4", "nvfp4"), 3072, 384, 6), 4, IndexerShapes(64, 1024), 129280, 128, (4, 128))
+PRO_EXPERTS = ExpertShapes(("mxfp4", "nvfp4"), 3072, 384, 6)
+PRO = Manifest(7168, PRO_EXPERTS, 4, IndexerShapes(64, 1024), 129280, 128, (4, 128), True, RouterShapes(384, 6))
 TEXT = (BUILT_IN / "v4-pro.toml").read_text()
 PRO_CONFIG = {
     "hidden_size": 7168,
@@ -72,6 +74,8 @@ def test_unknown_keys_are_ignored_with_a_warning(tmp_path, caplog):
         ("top_k = 1024", "top_k = 4096", "indexer.top_k must be at most 2048"),
         ("heads = 128", "heads = 12", "attention.heads must be a multiple of 8"),
         ("[4, 128]", "[4, 8]", "compressor.ratios must be a list of 4, 128 or both"),
+        ("block = 128", "block = 64", "linear.block must be 128"),
+        ("[router]\ncount = 384", "[router]\ncount = 2000", "router.count must be at most 1024"),
         ("streams = 4", "streams = 0", "mhc.streams must be a positive integer"),
         ("streams = 4", "streams: 4", "not valid TOML.*line 12.*'streams: 4'"),
         ("streams = 4", "streams =\xa04", r"not valid TOML.*'streams =\\xa04'"),
@@ -95,6 +99,11 @@ def test_an_unknown_name_lists_the_known_ones(name):
 def from_config(folder, **settings):
     (folder / "config.json").write_text(json.dumps(PRO_CONFIG | settings))
     return read_manifest(folder)
+
+
+def test_only_v4_has_fp8_projections_and_this_router(tmp_path):
+    v4, other = (from_config(tmp_path, model_type=name) for name in ("deepseek_v4", "deepseek_v3"))
+    assert (v4.fp8_linear, v4.router, other.fp8_linear, other.router) == (True, RouterShapes(384, 6), False, None)
 
 
 def test_a_checkpoint_needs_only_its_config(tmp_path):

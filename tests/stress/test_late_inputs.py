@@ -15,6 +15,7 @@ from testkit import attention as caches
 from testkit.gemm import ends_of, pack, random_fp4
 from testkit.indexer import cache_of
 from testkit.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from testkit.linear import random_rows, random_weight
 from tests.stress.trial import as_bytes
 from tests.support.graphs import capture
 
@@ -86,6 +87,34 @@ def mhc_pre(device):
 def mhc_post(device):
     gates = [torch.rand(3, 4, device=device), torch.rand(3, 4, 4, device=device)]
     return dc.mhc_post, [normal(3, 256, device=device), normal(3, 4, 256, device=device), *gates]
+
+
+def mhc_post_pre(device):
+    return dc.mhc_post_pre, [*mhc_post(device)[1], *mhc_parameters(256, device)]
+
+
+def mhc_head(device):
+    fn, scale, base, weight = mhc_parameters(256, device)
+    return dc.mhc_head, [normal(3, 4, 256, device=device), fn[:4], scale[:1], base[:4], weight]
+
+
+def linear(tokens, fp8_rows, device):
+    def product(values, row_scales, block_scales, *x):
+        return dc.fp8_linear(Fp8Tensor(*x) if fp8_rows else x[0], Fp8Weight(values, row_scales, block_scales))
+
+    x, w = random_rows(tokens, 256, device=device, fp8=fp8_rows), random_weight(72, 256, device, row_scaled=True)
+    return product, [w.values, w.row_scales, w.block_scales, *([x.values, x.scales] if fp8_rows else [x])]
+
+
+def router(hashed, device):
+    names = ("table", "token_ids") if hashed else ("bias",)
+
+    def route(x, gate, *options):
+        return dc.route_tokens(x, gate, 4, **dict(zip(names, options, strict=True)))
+
+    lookup = [integers(1, 31, 8, 4, device=device), integers(1, 7, 3, device=device)]
+    options = lookup if hashed else [4 * torch.randn(32, device=device)]
+    return route, [normal(3, 256, device=device), normal(32, 256, device=device) / 16, *options]
 
 
 def mhc_quantize(device):
@@ -199,6 +228,9 @@ OPERATIONS = {
     **{f"moe-fp8-fast-{rows}": partial(moe, "mxfp4-fp8-fast", rows) for rows in (130, 260)},
     **{f"moe-add-{rows}": partial(moe_with_quantized_rows_and_add, rows) for rows in (1, 20)},
     **{f"masked-{mode}": partial(masked_moe, mode) for mode in ("nvfp4", "mxfp4-fp8")},
+    **{f"linear-{rows}-fp8={fp8}": partial(linear, rows, fp8) for rows in (2, 40) for fp8 in (False, True)},
+    **{f"router-hashed={hashed}": partial(router, hashed) for hashed in (False, True)},
+    **{make.__name__: make for make in (mhc_post_pre, mhc_head)},
     "nvfp4-row": partial(quantizer, dc.quantize_nvfp4),
     "nvfp4-tensor": partial(quantizer, dc.quantize_nvfp4, "tensor"),
     "mxfp4": partial(quantizer, dc.quantize_mxfp4),

@@ -15,7 +15,7 @@ import dsv4_cute
 from dsv4_cute import Experts, Fp8Weight, MoeLayer, SwiGLU, compat, pack_weights
 from dsv4_cute.formats.packed import LAYOUTS
 from dsv4_cute.integrations import expert_parallel
-from dsv4_cute.ops.common.model import ExpertShapes, IndexerShapes, Manifest
+from dsv4_cute.ops.common.model import ExpertShapes, IndexerShapes, Manifest, RouterShapes
 from dsv4_cute.ops.common.warmup import FP32, Inputs
 from dsv4_cute.warming.families import workloads
 from tests.support.checkpoints import LAYER, make_sample
@@ -30,6 +30,8 @@ MODEL = Manifest(
     vocabulary=256,
     attention_heads=8,
     compress_ratios=(4, 128),
+    fp8_linear=True,
+    router=RouterShapes(count=8, top_k=2),
 )
 TOKENS = 3
 MAX_CALLS = 8  # of one function, which keeps the tests quick

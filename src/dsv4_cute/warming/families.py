@@ -17,9 +17,10 @@ from dsv4_cute.ops.mhc import warmup as mhc
 from dsv4_cute.ops.moe import warmup as moe
 from dsv4_cute.ops.moe.launch import moe_kernels
 from dsv4_cute.ops.quantize import warmup as quantize
+from dsv4_cute.ops.router import warmup as router
 from dsv4_cute.ops.topk import warmup as topk
 
-FAMILIES = (quantize, grouped_gemm, moe, mhc, topk, indexer, attention, compressor, linear)
+FAMILIES = (quantize, grouped_gemm, moe, mhc, topk, indexer, attention, compressor, linear, router)
 
 
 def model_kernels(

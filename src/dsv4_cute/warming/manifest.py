@@ -12,6 +12,7 @@ from typing import Any
 from dsv4_cute.checkpoints.config import Config, read_model_shapes
 from dsv4_cute.formats.tensors import FP8_GROUP
 from dsv4_cute.jit.cache import log
+from dsv4_cute.kernels.router.geometry import MAX_EXPERTS, MAX_TOP_K
 from dsv4_cute.ops.common.model import (
     COMPRESS_RATIOS,
     INDEXER_HEADS,
@@ -19,19 +20,22 @@ from dsv4_cute.ops.common.model import (
     ExpertShapes,
     IndexerShapes,
     Manifest,
+    RouterShapes,
 )
 
 VERSION = 1
 BUILT_IN = Path(__file__).parent.parent / "manifests"
 FORMATS = ("mxfp4", "nvfp4")
 _KEYS = {
-    "": ("version", "hidden", "experts", "mhc", "indexer", "attention", "compressor", "head"),
+    "": ("version", "hidden", "experts", "mhc", "indexer", "attention", "compressor", "head", "linear", "router"),
     "experts": ("formats", "intermediate", "count", "top_k", "bias"),
     "mhc": ("streams",),
     "indexer": ("heads", "top_k"),
     "attention": ("heads",),
     "compressor": ("ratios",),
     "head": ("vocabulary",),
+    "linear": ("block",),
+    "router": ("count", "top_k"),
 }
 # What config.json calls a manifest's key, for the messages about a checkpoint.
 _CONFIG_KEYS = {
@@ -87,6 +91,11 @@ def _from_checkpoint(path: Path) -> Manifest:
         log.warning("%s: leaving out attention, which needs num_attention_heads of 8, 16, ... 128", config.file)
     if shapes.vocabulary and shapes.hidden % FP8_GROUP == 0:  # as `Fp8Weight` demands
         settings["head"] = {"vocabulary": shapes.vocabulary}
+    if config.family == "deepseekv4":
+        if shapes.hidden % FP8_GROUP == 0:
+            settings["linear"] = {"block": FP8_GROUP}
+        if shapes.experts <= MAX_EXPERTS and shapes.top_k <= MAX_TOP_K:
+            settings["router"] = {"count": shapes.experts, "top_k": shapes.top_k}
     return _checked(_Table(config.file, "", settings, _CONFIG_KEYS))
 
 
@@ -123,10 +132,11 @@ def _from_toml(path: Path) -> Manifest:
 def _checked(top: "_Table") -> Manifest:
     experts, mhc, indexer, head = map(top.section, ("experts", "mhc", "indexer", "head"))
     attention, compressor = top.section("attention"), top.section("compressor")
-    if not (experts or mhc or indexer or attention or compressor or head):
+    linear, router = top.section("linear"), top.section("router")
+    if not (experts or mhc or indexer or attention or compressor or head or linear or router):
         raise ValueError(f"{top.path} describes nothing: add [experts], [mhc], [indexer], [attention] or [head]")
     return Manifest(
-        hidden=top.size("hidden", multiple_of=FP8_GROUP if head else 16),
+        hidden=top.size("hidden", multiple_of=FP8_GROUP if head or linear else 16),
         experts=_expert_shapes(top, experts) if experts else None,
         streams=mhc.size("streams", at_most=4) if mhc else None,
         indexer=IndexerShapes(indexer.one_of("heads", INDEXER_HEADS), indexer.size("top_k", 1, 2048))
@@ -135,6 +145,8 @@ def _checked(top: "_Table") -> Manifest:
         vocabulary=head.size("vocabulary") if head else None,
         attention_heads=attention.size("heads", 8, MAX_ATTENTION_HEADS) if attention else None,
         compress_ratios=_compress_ratios(compressor) if compressor else (),
+        fp8_linear=bool(linear and linear.one_of("block", (FP8_GROUP,))),
+        router=_router_shapes(router) if router else None,
     )
 
 
@@ -187,6 +199,11 @@ def _compress_ratios(table: _Table) -> tuple[int, ...]:
     if not any(ratios) or any(type(ratio) is not int or ratio not in (0, *COMPRESS_RATIOS) for ratio in ratios):
         raise table.wrong("ratios", "a list of 4, 128 or both")
     return tuple(sorted(set(ratios) - {0}))
+
+
+def _router_shapes(table: _Table) -> RouterShapes:
+    count = table.size("count", at_most=MAX_EXPERTS)
+    return RouterShapes(count, table.size("top_k", at_most=min(count, MAX_TOP_K)))
 
 
 def _expert_shapes(top: _Table, table: _Table) -> ExpertShapes:

@@ -23,6 +23,12 @@ class IndexerShapes:
 
 
 @dataclass(frozen=True)
+class RouterShapes:
+    count: int
+    top_k: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     """A part that the model lacks is None."""
 
@@ -33,3 +39,5 @@ class Manifest:
     vocabulary: int | None = None
     attention_heads: int | None = None
     compress_ratios: tuple[int, ...] = ()
+    fp8_linear: bool = False
+    router: RouterShapes | None = None

@@ -1,10 +1,12 @@
-"""The FP8 projection and its weight quantizer in plain torch. The quantizer's kernel gives the same bytes."""
+"""The FP8 products and the weight quantizer in plain torch. The quantizer's kernel gives the same bytes."""
 
 import torch
 
 from dsv4_cute.formats.fp8_weight import Fp8Weight, dequantize_chunk, row_chunks
+from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor
-from dsv4_cute.ops.quantize.reference import E4M3_MAX, dequantize, divide
+from dsv4_cute.ops.grouped_gemm.reference import apply_swiglu
+from dsv4_cute.ops.quantize.reference import E4M3_MAX, dequantize, divide, quantize_fp8
 
 INT4_MAX = 7
 
@@ -30,3 +32,17 @@ def fp8_gemv(x: torch.Tensor | Fp8Tensor, weight: Fp8Weight) -> torch.Tensor:
     for chunk in row_chunks(weight.shape):
         result[:, chunk] = rows.double() @ dequantize_chunk(weight, chunk, torch.float64).T
     return result
+
+
+def fp8_linear(x: torch.Tensor | Fp8Tensor, weight: Fp8Weight, swiglu: SwiGLU | None = None) -> torch.Tensor:
+    """The result in fp32, for x of (T, K) or (T, G, K)."""
+    rows = dequantize(x if isinstance(x, Fp8Tensor) else quantize_fp8(x, power_of_two=True), torch.float64)
+    groups = (rows if rows.dim() == 3 else rows[:, None]).unbind(1)
+    result, group_rows = rows.new_empty((len(rows), weight.shape[0])), weight.shape[0] // len(groups)
+    for chunk in row_chunks(weight.shape):
+        matrix = dequantize_chunk(weight, chunk, torch.float64)
+        end = chunk.start + len(matrix)
+        for group in range(chunk.start // group_rows, -(-end // group_rows)):
+            first, last = max(chunk.start, group * group_rows), min(end, (group + 1) * group_rows)
+            result[:, first:last] = groups[group] @ matrix[first - chunk.start : last - chunk.start].T
+    return apply_swiglu(result.float(), swiglu) if swiglu else result.float()

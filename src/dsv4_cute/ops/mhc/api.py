@@ -8,20 +8,17 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.checks import check_tensor
 from dsv4_cute.formats.tensors import NVFP4_BLOCK, Nvfp4Tensor
-from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
-from dsv4_cute.kernels.mhc.geometry import K_TILE, PROJECTIONS, RECORD, STREAMS, TILE_TOKENS, VECTOR
+from dsv4_cute.jit import KernelSpec, kernel_spec
+from dsv4_cute.kernels.mhc.geometry import PROJECTIONS, STREAMS
 from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.rows import TYPE_NAMES, check_matrix_size, check_number
 from dsv4_cute.ops.common.views import dense
-from dsv4_cute.ops.mhc import reference
+from dsv4_cute.ops.mhc import launch, reference
 from dsv4_cute.ops.quantize.reference import NVFP4_DIVISOR
 
 _BF16 = (torch.bfloat16,)
 _FP32 = (torch.float32,)
 _EITHER = (*_BF16, *_FP32)
-_PROJECT = kernel_spec("mhc.project.MhcProject")
-_POST = kernel_spec("mhc.post.MhcPost")
-_PROJECTION_BLOCKS_PER_SM = 2
 
 
 def mhc_rmsnorm_quantize_nvfp4(
@@ -62,31 +59,102 @@ def mhc_pre(
     sinkhorn_iterations: int = 20,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """From the streams X (T, 4, H): a block's normalized input z (T, H), and `mhc_post`'s post and comb."""
-    tokens, _, hidden = _check_streams(X, STREAMS)
-    check_tensor("fn", fn, _FP32, (PROJECTIONS, STREAMS * hidden), X.device)
-    check_tensor("scale", scale, _FP32, (3,), X.device)
-    check_tensor("base", base, _FP32, (PROJECTIONS,), X.device)
-    check_tensor("norm_weight", norm_weight, _EITHER, (hidden,), X.device)
-    epsilons = check_number("eps", eps, allow_zero=True), check_number("hc_eps", hc_eps, allow_zero=True)
-    if isinstance(sinkhorn_iterations, bool) or not isinstance(sinkhorn_iterations, int):
-        raise TypeError(f"sinkhorn_iterations must be an int, but is a {type(sinkhorn_iterations).__name__}")
-    if not 1 <= sinkhorn_iterations < 2**31:
-        raise ValueError(f"sinkhorn_iterations must be from 1 to 2^31 - 1, but is {sinkhorn_iterations}")
-    z = X.new_empty((tokens, hidden))
-    post, comb = fn.new_empty((tokens, STREAMS)), fn.new_empty((tokens, STREAMS, STREAMS))
-    _pre(X, fn, scale, base, norm_weight, z, post, comb, *epsilons, sinkhorn_iterations)
+    _check_parameters(X, fn, scale, base, norm_weight, PROJECTIONS)
+    numbers = *_checked_epsilons(eps, hc_eps), _checked_iterations(sinkhorn_iterations)
+    z, post, comb = _empty_results(X)
+    _pre(X, fn, scale, base, norm_weight, z, post, comb, *numbers)
     return z, post, comb
 
 
 def mhc_post(y: torch.Tensor, X: torch.Tensor, post: torch.Tensor, comb: torch.Tensor) -> torch.Tensor:
     """The new streams (T, 4, H) after a block's output y (T, H): X'[k] = post[k] y + sum of comb[j, k] X[j]."""
+    _check_block_output(y, X, post, comb)
+    out = X.new_empty(X.shape)
+    _post(y, X, post, comb, out)
+    return out
+
+
+def mhc_post_pre(
+    y: torch.Tensor,
+    X: torch.Tensor,
+    post: torch.Tensor,
+    comb: torch.Tensor,
+    fn: torch.Tensor,
+    scale: torch.Tensor,
+    base: torch.Tensor,
+    norm_weight: torch.Tensor,
+    *,
+    eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    sinkhorn_iterations: int = 20,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`mhc_post` after one block, and then `mhc_pre` for the next: the new streams, and their z, post and comb."""
+    _check_block_output(y, X, post, comb)
+    _check_parameters(X, fn, scale, base, norm_weight, PROJECTIONS)
+    numbers = *_checked_epsilons(eps, hc_eps), _checked_iterations(sinkhorn_iterations)
+    out, (z, next_post, next_comb) = X.new_empty(X.shape), _empty_results(X)
+    _post_pre(y, X, post, comb, fn, scale, base, norm_weight, out, z, next_post, next_comb, *numbers)
+    return out, z, next_post, next_comb
+
+
+def mhc_head(
+    X: torch.Tensor,
+    fn: torch.Tensor,
+    scale: torch.Tensor,
+    base: torch.Tensor,
+    norm_weight: torch.Tensor,
+    *,
+    eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The model's last mix and norm: `mhc_pre`'s z (T, H) alone, from fn (4, 4H), scale (1,) and base (4,)."""
+    tokens, hidden = _check_parameters(X, fn, scale, base, norm_weight, STREAMS)
+    epsilons = _checked_epsilons(eps, hc_eps)
+    if out is None:
+        out = X.new_empty((tokens, hidden))
+    else:
+        check_tensor("out", out, _BF16, (tokens, hidden), X.device)
+    _head(X, fn, scale, base, norm_weight, out, *epsilons)
+    return out
+
+
+def _check_block_output(y: torch.Tensor, X: torch.Tensor, post: torch.Tensor, comb: torch.Tensor) -> None:
     tokens, _, hidden = _check_streams(X, STREAMS)
     check_tensor("y", y, _BF16, (tokens, hidden), X.device)
     check_tensor("post", post, _FP32, (tokens, STREAMS), X.device)
     check_tensor("comb", comb, _FP32, (tokens, STREAMS, STREAMS), X.device)
-    out = X.new_empty(X.shape)
-    _post(y, X, post, comb, out)
-    return out
+
+
+def _check_parameters(
+    X: torch.Tensor, fn: torch.Tensor, scale: torch.Tensor, base: torch.Tensor, norm_weight: torch.Tensor, rows: int
+) -> tuple[int, int]:
+    """T and H. fn has `rows` rows: A's alone, or post's and comb's too."""
+    tokens, _, hidden = _check_streams(X, STREAMS)
+    check_tensor("fn", fn, _FP32, (rows, STREAMS * hidden), X.device)
+    check_tensor("scale", scale, _FP32, (3 if rows == PROJECTIONS else 1,), X.device)
+    check_tensor("base", base, _FP32, (rows,), X.device)
+    check_tensor("norm_weight", norm_weight, _EITHER, (hidden,), X.device)
+    return tokens, hidden
+
+
+def _checked_epsilons(eps: float, hc_eps: float) -> tuple[float, float]:
+    return check_number("eps", eps, allow_zero=True), check_number("hc_eps", hc_eps, allow_zero=True)
+
+
+def _checked_iterations(iterations: int) -> int:
+    if isinstance(iterations, bool) or not isinstance(iterations, int):
+        raise TypeError(f"sinkhorn_iterations must be an int, but is a {type(iterations).__name__}")
+    if not 1 <= iterations < 2**31:
+        raise ValueError(f"sinkhorn_iterations must be from 1 to 2^31 - 1, but is {iterations}")
+    return iterations
+
+
+def _empty_results(X: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """z, post and comb."""
+    tokens, _, hidden = X.shape
+    post = X.new_empty((tokens, STREAMS), dtype=torch.float32)
+    return X.new_empty((tokens, hidden)), post, post.new_empty((tokens, STREAMS, STREAMS))
 
 
 def _check_streams(X: torch.Tensor, wanted: int | str) -> tuple[int, int, int]:
@@ -144,76 +212,67 @@ def _pre(
     hc_eps: float,
     iterations: int,
 ) -> None:
-    device, (tokens, _, hidden) = X.device, X.shape
-    if device.type == "cpu":
-        results = reference.mhc_pre(X, fn, scale, base, norm_weight, eps, hc_eps, iterations)
-        for target, result in zip((z, post, comb), results, strict=True):
-            target.copy_(result)
-        return
-    if not tokens:
-        return
-    X, norm_weight = _in_vectors(X), _in_vectors(norm_weight)
-    fn = _in_vectors(fn.unflatten(1, (STREAMS, hidden))).flatten(1) if hidden % VECTOR else dense(fn)
-    scale, base = dense(scale, align=4), dense(base, align=4)
-    padded_z = z.new_empty((tokens, X.shape[2])) if hidden % VECTOR else z
-    parts, k_tiles_per_part = _split_projection(tokens, fn.shape[1], jit.gpu_of(device).sms)
-    partials = fn.new_empty((tokens, parts, RECORD))
-    jit.launch(
-        _PROJECT,
-        device,
-        Overlap(writes=[partials]),
-        x=X.flatten(1),
-        fn=fn,
-        partials=partials,
-        k_tiles_per_part=k_tiles_per_part,
-    )
-    jit.launch(
-        _finish_spec(norm_weight.dtype),
-        device,
-        Overlap(reads_early=[X, scale, base]),
-        x=X,
-        partials=partials,
-        scale=scale,
-        base=base,
-        weight=norm_weight,
-        z=padded_z,
-        post=post,
-        comb=comb,
-        unpadded_hidden=hidden,
-        eps=eps,
-        hc_eps=hc_eps,
-        iterations=iterations,
-    )
-    if padded_z is not z:
-        z.copy_(padded_z[:, :hidden])
+    if X.is_cpu:
+        _copy_all((z, post, comb), reference.mhc_pre(X, fn, scale, base, norm_weight, eps, hc_eps, iterations))
+    elif len(X):
+        launch.run_pre(X, launch.Mixer(fn, scale, base, norm_weight, eps, hc_eps, iterations), z, post, comb)
 
 
 @opaque("mhc_post", mutates=("out",))
 def _post(y: torch.Tensor, X: torch.Tensor, post: torch.Tensor, comb: torch.Tensor, out: torch.Tensor) -> None:
-    if X.device.type == "cpu":
+    if X.is_cpu:
         out.copy_(reference.mhc_post(y, X, post, comb))
-    elif X.numel():
-        hidden, X = X.shape[2], _in_vectors(X)
-        padded_out = torch.empty_like(X) if hidden % VECTOR else out
-        jit.launch(_POST, X.device, y=_in_vectors(y), x=X, post=dense(post), comb=dense(comb), out=padded_out)
-        if padded_out is not out:
-            out.copy_(padded_out[..., :hidden])
+    elif len(X):
+        launch.run_post(y, X, post, comb, out)
 
 
-def _in_vectors(tensor: torch.Tensor) -> torch.Tensor:
-    """Dense, with rows filled up with zeros to whole 16-byte accesses."""
-    missing = -tensor.shape[-1] % VECTOR
-    return dense(torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor)
+@opaque("mhc_post_pre", mutates=("out", "z", "next_post", "next_comb"))
+def _post_pre(
+    y: torch.Tensor,
+    X: torch.Tensor,
+    post: torch.Tensor,
+    comb: torch.Tensor,
+    fn: torch.Tensor,
+    scale: torch.Tensor,
+    base: torch.Tensor,
+    norm_weight: torch.Tensor,
+    out: torch.Tensor,
+    z: torch.Tensor,
+    next_post: torch.Tensor,
+    next_comb: torch.Tensor,
+    eps: float,
+    hc_eps: float,
+    iterations: int,
+) -> None:
+    mixer = launch.Mixer(fn, scale, base, norm_weight, eps, hc_eps, iterations)
+    if X.is_cpu:
+        out.copy_(reference.mhc_post(y, X, post, comb))
+        _copy_all((z, next_post, next_comb), reference.mhc_pre(out, *mixer))
+    elif len(X):
+        launch.run_post_pre((y, X, post, comb), mixer, (out, z, next_post, next_comb))
 
 
-def _split_projection(tokens: int, columns: int, sms: int) -> tuple[int, int]:
-    """Parts along K, and k-tiles in each: as many parts as fill the GPU once.
+@opaque("mhc_head", mutates=("z",))
+def _head(
+    X: torch.Tensor,
+    fn: torch.Tensor,
+    scale: torch.Tensor,
+    base: torch.Tensor,
+    norm_weight: torch.Tensor,
+    z: torch.Tensor,
+    eps: float,
+    hc_eps: float,
+) -> None:
+    if X.is_cpu:
+        z.copy_(reference.mhc_head(X, fn, scale, base, norm_weight, eps, hc_eps))
+    elif len(X):
+        no_gates = fn.new_empty((0, STREAMS)), fn.new_empty((0, STREAMS, STREAMS))
+        launch.run_pre(X, launch.Mixer(fn, scale, base, norm_weight, eps, hc_eps, 0), z, *no_gates)
 
-    Parts of a single k-tile would cost more in records than they save in time.
-    """
-    tiles, k_tiles = -(-tokens // TILE_TOKENS), -(-columns // K_TILE)
-    k_tiles_per_part = max(2, -(-k_tiles // max(1, _PROJECTION_BLOCKS_PER_SM * sms // tiles)))
-    return -(-k_tiles // k_tiles_per_part), k_tiles_per_part
+
+def _copy_all(targets: tuple[torch.Tensor, ...], results: tuple[torch.Tensor, ...]) -> None:
+    for target, result in zip(targets, results, strict=True):
+        target.copy_(result)
 
 
 @functools.cache
@@ -222,12 +281,7 @@ def _quantize_spec(streams: int, gate_type: torch.dtype, weight_type: torch.dtyp
     return kernel_spec("mhc.mix.MhcQuantize", streams=streams, **types)
 
 
-@functools.cache
-def _finish_spec(weight_type: torch.dtype) -> KernelSpec:
-    return kernel_spec("mhc.mix.MhcFinish", weight_type=TYPE_NAMES[weight_type])
-
-
 def mhc_kernels(arch: str, streams: int = STREAMS) -> set[KernelSpec]:
-    """Every kernel of the three operations. None depends on T or H."""
+    """Every kernel of these operations. None depends on T or H."""
     quantizers = {_quantize_spec(streams, *types) for types in itertools.product(_EITHER, repeat=2)}
-    return {_PROJECT, _POST, *map(_finish_spec, _EITHER), *quantizers}
+    return {launch.PROJECT, launch.POST, launch.POST_PROJECT, *map(launch.finish_spec, _EITHER), *quantizers}

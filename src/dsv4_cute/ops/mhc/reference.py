@@ -29,8 +29,7 @@ def mhc_pre(
     hc_eps: float = 1e-6,
     sinkhorn_iterations: int = 20,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    flat = _widened(X).flatten(1)
-    m = flat @ fn.to(flat.dtype).T * _inverse_rms(flat, eps)
+    m = _project(X, fn, eps)
     A = torch.sigmoid(m[:, :4] * scale[0] + base[:4]) + hc_eps
     post = 2 * torch.sigmoid(m[:, 4:8] * scale[1] + base[4:8])
     comb = (m[:, 8:] * scale[2] + base[8:]).unflatten(1, (4, 4)).softmax(dim=2) + hc_eps
@@ -46,6 +45,24 @@ def mhc_post(y: torch.Tensor, X: torch.Tensor, post: torch.Tensor, comb: torch.T
     for j in range(X.shape[1]):
         sums = sums + comb[:, j, :, None] * _widened(X[:, j, None])
     return sums.to(X.dtype)
+
+
+def mhc_head(
+    X: torch.Tensor,
+    fn: torch.Tensor,
+    scale: torch.Tensor,
+    base: torch.Tensor,
+    norm_weight: torch.Tensor,
+    eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+) -> torch.Tensor:
+    A = torch.sigmoid(_project(X, fn, eps) * scale + base) + hc_eps
+    return mix_and_normalize(X, A, norm_weight, eps).to(X.dtype)
+
+
+def _project(X: torch.Tensor, fn: torch.Tensor, eps: float) -> torch.Tensor:
+    flat = _widened(X).flatten(1)
+    return flat @ fn.to(flat.dtype).T * _inverse_rms(flat, eps)
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:

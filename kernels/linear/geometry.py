@@ -1,0 +1,9 @@
+"""Sizes that the dense kernels and their launchers agree on."""
+
+K_TILE_BYTES = 128  # of each row that is multiplied at a time; in FP8, the reach of a scale
+SCALE_BLOCK = 128  # weight rows that share a block scale
+MAX_SPLIT = 8  # blocks in a cluster
+
+SKINNY_ROWS = 64  # weight rows in a tile of the skinny kernel
+SKINNY_WARPS = {8: 8, 16: 4}  # the most in a block, by its tokens
+SKINNY_BLOCKS_PER_SM = {8: 2, 16: 3}  # of those full blocks; this caps the registers

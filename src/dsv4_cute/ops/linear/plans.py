@@ -1,0 +1,152 @@
+"""Which kernel takes a dense product, and how it is spread over the GPU.
+
+Each candidate gets an estimate of its time, in microseconds on an H100, and the lowest wins. Reading the weights from
+device memory takes the same time in all of them, and is left out.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
+from dsv4_cute.kernels.linear.geometry import (
+    K_TILE_BYTES,
+    SKINNY_BLOCKS_PER_SM,
+    SKINNY_ROWS,
+    SKINNY_WARPS,
+)
+
+SKINNY_TOKENS = max(SKINNY_WARPS)  # up to here the skinny kernel is the faster
+_SPLITS = (1, 2, 4, 8)
+_EARLY_BYTES = 16 << 20  # of the weights, prefetched while the kernel before still runs; more would not stay in L2
+
+_L2_RATE = 70e3  # bytes into one SM
+_PRODUCT_TIME = {64: 0.2, 128: 0.42, 256: 0.76}  # of a k-tile of 128 weight rows, by the tile's tokens
+_ROUND_TRIP = 0.6  # of a load and the work on it, where nothing hides it
+_START_AND_END = 1.5  # of a tiled block
+_EPILOGUE_RATE = 256 * 128 / 1.2  # results that leave by TMA
+
+
+class Shape(NamedTuple):
+    tokens: int
+    groups: int
+    rows: int  # of one group's weights
+    k_tiles: int  # of one group
+    fp8_rows: bool
+    aligned: bool  # the result is bf16, in rows of whole 16 bytes
+    straddles: bool  # a half of a tile could lie across two block scales
+
+
+class Plan(NamedTuple):
+    spec: KernelSpec
+    blocks: int
+    split: int
+    warps: int
+    early_k_tiles: int
+
+    @property
+    def is_skinny(self) -> bool:
+        return self.warps > 0
+
+
+class Tiling(NamedTuple):
+    """The settings of a tiled kernel."""
+
+    tokens: int
+    rows: int
+    stages: int
+    blocks_per_sm: int = 1
+    tma_store: bool = False
+    multicast: bool = False
+
+    def spec(self, wgmma: bool, fp8: bool = True) -> KernelSpec:
+        return kernel_spec(f"linear.tiled{'_sm90' * wgmma}.TiledLinear", fp8=fp8, **self._asdict())
+
+
+# Where two blocks fit in an SM, the next kernel's can start, and prefetch, beside this one's.
+HOPPER = (
+    Tiling(64, 64, 6, blocks_per_sm=2),
+    Tiling(128, 64, 4, blocks_per_sm=2),
+    Tiling(128, 128, 5, tma_store=True, multicast=True),
+    Tiling(256, 128, 3, tma_store=True, multicast=True),
+)
+PORTABLE = (Tiling(64, 64, 3, blocks_per_sm=2),)  # within sm_120a's 99 KB
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(gpu: Gpu, wgmma: bool, shape: Shape) -> Plan:
+    return min(candidates(gpu, wgmma, shape), key=lambda each: each[0])[1]
+
+
+@functools.lru_cache(maxsize=4096)
+def head_plan(gpu: Gpu, shape: Shape) -> Plan:
+    """For `fp8_gemv` past its own kernel's 16 tokens, on Hopper. One tiling serves, since N is large and T is not."""
+    return next(_tiled(gpu, True, shape, HOPPER[0]))[1]
+
+
+def candidates(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Plan]]:
+    if shape.tokens <= SKINNY_TOKENS or shape.straddles:
+        yield from _skinny(gpu, shape)
+        return
+    for tiling in HOPPER if wgmma else PORTABLE:
+        if shape.aligned or not tiling.tma_store:
+            yield from _tiled(gpu, wgmma, shape, tiling)
+
+
+def product_kernels(wgmma: bool) -> set[KernelSpec]:
+    skinny = {_skinny_spec(fp8_rows, tokens) for fp8_rows, tokens in ((False, 8), (True, 8), (True, 16))}
+    return skinny | {tiling.spec(wgmma) for tiling in (HOPPER if wgmma else PORTABLE)}
+
+
+def head_kernel() -> KernelSpec:
+    return HOPPER[0].spec(wgmma=True)
+
+
+def k_tile_time(tiling: Tiling, tokens: int) -> float:
+    """In one SM: the longer of the arithmetic and of loading the operands."""
+    loaded_rows = min(tokens, tiling.tokens) / (2 if tiling.multicast else 1) + tiling.rows
+    return max(_PRODUCT_TIME[tiling.tokens] * tiling.rows / 128, loaded_rows * K_TILE_BYTES / _L2_RATE)
+
+
+def early_k_tiles(rows_at_once: int) -> int:
+    return _ceil(_EARLY_BYTES, rows_at_once * K_TILE_BYTES)
+
+
+def _skinny_spec(fp8_rows: bool, tokens: int) -> KernelSpec:
+    return kernel_spec("linear.skinny.SkinnyLinear", fp8_rows=fp8_rows, tokens=tokens)
+
+
+def _skinny(gpu: Gpu, shape: Shape) -> Iterator[tuple[float, Plan]]:
+    tokens = 16 if shape.tokens > 8 and shape.fp8_rows else 8
+    tiles = _ceil(shape.tokens, tokens) * shape.groups * _ceil(shape.rows, SKINNY_ROWS)
+    for split in (split for split in _SPLITS if split <= max(1, shape.k_tiles // 4)):
+        k_tiles, per_sm = _ceil(shape.k_tiles, split), _ceil(tiles * split, gpu.sms)
+        for warps in sorted({min(k_tiles, 4), min(k_tiles, SKINNY_WARPS[tokens])}):
+            resident = SKINNY_BLOCKS_PER_SM[tokens] * SKINNY_WARPS[tokens] // warps
+            round_trips = _ceil(per_sm, resident) * _ceil(k_tiles, warps) + (split > 1)
+            time = per_sm * k_tiles * SKINNY_ROWS * K_TILE_BYTES / _L2_RATE + round_trips * _ROUND_TRIP
+            early = early_k_tiles(min(tiles * split, resident * gpu.sms) * SKINNY_ROWS)
+            yield time, Plan(_skinny_spec(shape.fp8_rows, tokens), tiles * split, split, warps, early)
+
+
+def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling) -> Iterator[tuple[float, Plan]]:
+    sharers, spec = 2 if tiling.multicast else 1, tiling.spec(wgmma)
+    down = _ceil(shape.tokens, tiling.tokens)
+    tiles = down * shape.groups * _ceil(shape.rows, tiling.rows * sharers) * sharers
+    k_tile = k_tile_time(tiling, shape.tokens)
+    if tiling.tma_store:
+        blocks = min(tiles, gpu.sms // sharers * sharers)
+        tile = shape.k_tiles * k_tile + tiling.tokens * tiling.rows / _EPILOGUE_RATE
+        early = early_k_tiles(_ceil(blocks, down) * tiling.rows)
+        yield _START_AND_END + _ceil(tiles, blocks) * tile, Plan(spec, blocks, 1, 0, early)
+        return
+    for split in (split for split in _SPLITS if split == 1 or split <= min(shape.k_tiles, 2 * gpu.sms // tiles)):
+        per_sm = _ceil(tiles * split, gpu.sms)
+        time = per_sm * _ceil(shape.k_tiles, split) * k_tile + _ceil(per_sm, tiling.blocks_per_sm) * _START_AND_END
+        summing = _ROUND_TRIP + 4 * tiling.tokens * tiling.rows / _L2_RATE if split > 1 else 0
+        early = early_k_tiles(_ceil(min(tiles * split, tiling.blocks_per_sm * gpu.sms), down) * tiling.rows)
+        yield time + summing, Plan(spec, tiles * split, split, 0, early)
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,92 @@
+"""The router's two launches: the logits, in parts along K, and then the picks."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from dsv4_cute import jit
+from dsv4_cute.jit import Gpu, KernelSpec, Overlap, kernel_spec
+from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES
+from dsv4_cute.kernels.router.geometry import RUN
+from dsv4_cute.ops.common.views import dense, flat
+from dsv4_cute.ops.linear.launch import Operands, aligned_rows, launch_product
+from dsv4_cute.ops.linear.plans import PORTABLE, Plan, Tiling, early_k_tiles, k_tile_time
+
+_HOPPER = (Tiling(64, 64, 6, blocks_per_sm=2), Tiling(128, 128, 6), Tiling(128, 192, 5))
+_PARTS = (1, 2, 4, 8, 16)
+# With few parts there are many tokens, and fewer registers let more of them run at once.
+_FEW_LOADS, _MANY_LOADS = (kernel_spec("router.pick.PickExperts", loads=loads) for loads in (2, 16))
+_LOGITS_RATE = 1.5e6  # bytes of partial logits that are written and read again in a microsecond
+
+
+class RouterPlan(NamedTuple):
+    product: Plan
+    parts: int
+    k_tiles: int  # of each part
+
+
+def router_kernels(arch: str) -> set[KernelSpec]:
+    wgmma = Gpu(arch, 0).wgmma
+    return {tiling.spec(wgmma, fp8=False) for tiling in (_HOPPER if wgmma else PORTABLE)} | {_FEW_LOADS, _MANY_LOADS}
+
+
+def run_router(
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    bias: torch.Tensor | None,
+    table: torch.Tensor | None,
+    token_ids: torch.Tensor | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    scale: float,
+) -> None:
+    (tokens, hidden), experts, gpu = x.shape, len(gate), jit.gpu_of(x.device)
+    if hidden % 8:  # TMA needs rows of whole 16 bytes
+        x, gate = (torch.nn.functional.pad(matrix, (0, -hidden % 8)) for matrix in (x, gate))
+    plan = choose(gpu, gpu.wgmma, tokens, experts, hidden)
+    logits = weights.new_empty((tokens, plan.parts, experts + -experts % RUN))
+    # Any copy comes first: the picks read these early, and so must follow the product directly.
+    early = {
+        "bias": weights.new_empty(0) if bias is None else dense(bias, 4),
+        "table": ids.new_empty((0, 1)) if table is None else _words(table),
+        "token_ids": ids.new_empty((0, 1)) if token_ids is None else _words(token_ids),
+    }
+    operands = Operands(aligned_rows(x), None, gate)
+    launch_product(plan.product, operands, logits, outputs=experts, k_tiles=plan.k_tiles, group_step=(0, plan.k_tiles))
+    jit.launch(
+        _FEW_LOADS if plan.parts <= 4 else _MANY_LOADS,
+        x.device,
+        Overlap(reads_early=list(early.values())),
+        logits=logits,
+        **early,
+        ids=ids,
+        weights=weights,
+        experts=experts,
+        scale=scale,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> RouterPlan:
+    return min(candidates(gpu, wgmma, tokens, experts, hidden), key=lambda each: each[0])[1]
+
+
+def candidates(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> Iterator[tuple[float, RouterPlan]]:
+    """Each with an estimate of its microseconds. The product takes the parts of K as its groups."""
+    all_k_tiles = -(-2 * hidden // K_TILE_BYTES)
+    for tiling in _HOPPER if wgmma else PORTABLE:
+        across = -(-experts // tiling.rows)
+        for k_tiles in sorted({-(-all_k_tiles // parts) for parts in _PARTS}, reverse=True):
+            parts = -(-all_k_tiles // k_tiles)
+            blocks = -(-tokens // tiling.tokens) * across * parts
+            per_sm = -(-blocks // gpu.sms)
+            time = per_sm * k_tiles * k_tile_time(tiling, tokens) + 4 * tokens * parts * experts / _LOGITS_RATE
+            product = Plan(tiling.spec(wgmma, fp8=False), blocks, 1, 0, early_k_tiles(across * parts * tiling.rows))
+            yield time + 1.5 * -(-per_sm // tiling.blocks_per_sm), RouterPlan(product, parts, k_tiles)
+
+
+def _words(indices: torch.Tensor) -> torch.Tensor:
+    """Rows of int32 or int64 as rows of 32-bit words."""
+    return flat(dense(indices, indices.itemsize)).view(torch.int32).view(len(indices), -1)
