@@ -10,6 +10,6 @@ if __name__ == "__main__":
     from sglang.cli.main import main
 
     models = {module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)}
-    unused = models - {"deepseek_v4", "gpt_oss", "qwen3_moe"}  # each worker would take ten seconds to import them
+    unused = models - {"deepseek_v4", "gpt_oss", "qwen3", "qwen3_moe"}  # a worker takes ten seconds to import them
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
     main()

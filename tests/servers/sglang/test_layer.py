@@ -9,6 +9,7 @@ from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.quantization.modelopt_quant import HybridFp8NvFp4Config
 from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
 from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from testkit.compare import assert_rows_close, assert_same_bits, row_errors
 from tests.servers.checkpoints import EXPERTS, FORMATS
@@ -118,7 +119,10 @@ def test_a_captured_graph_sees_a_reload(format, compute, monkeypatch):
 def test_the_weights_are_held_once_even_during_a_reload(format, compute, monkeypatch):
     monkeypatch.setenv("DSV4_CUTE_COMPUTE", compute)
     with worker():
-        layer = loaded_layer(format)
+        layer = make_layer(format)
+        as_loaded = [StorageWeakRef(parameter.untyped_storage()) for parameter in layer.parameters()]
+        load(layer, sample(format).tensors)
+        assert all(block.expired() for block in as_loaded)  # so the next layer can be packed into them
         experts = layer.quant_method.experts
         packed = experts.gate_up.nbytes + experts.down.nbytes
         assert sum(memory_of(layer).values()) == packed

@@ -96,3 +96,13 @@ def test_a_reload_of_codes_without_their_scales():
 def test_a_tensor_whose_type_the_loader_would_convert(name, dtype):
     with worker(), refusal(f"was given {dtype}"):
         load(loaded_layer("v4"), {name: sample("v4").tensors[name].view(dtype)})
+
+
+def test_a_model_with_another_backend_is_left_alone():
+    """As a draft model is, in a worker whose main model has our flag."""
+    with worker():
+        loaded_layer("v4")
+    with worker(moe_runner_backend="triton"):
+        assert isinstance(make_layer("modelopt", quant_config=None).quant_method, UnquantizedFusedMoEMethod)
+        with pytest.raises(ValueError, match="Please use Blackwell"):
+            make_layer("modelopt")

@@ -5,8 +5,8 @@ import tokenizers
 import torch
 import transformers
 
-from tests.servers.checkpoints import FORMATS, VOCABULARY
-from tests.servers.oracle import assert_differs, assert_matches
+from tests.servers.checkpoints import FORMATS, HEADS, SIZES, VOCABULARY
+from tests.servers.oracle import BOUND, assert_differs, assert_matches, step_errors
 from tests.servers.sglang.server import OURS, checkpoint, serve
 
 RANKS = {"one": "", "tensor": "--tp-size 2", "expert": "--tp-size 2 --ep-size 2"}
@@ -58,6 +58,15 @@ def test_the_completions_route(tmp_path):
     chosen = exact[range(4), tokens].tolist()
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(chosen, abs=0.02)
     assert chosen == pytest.approx(exact.amax(1).tolist(), abs=0.02)  # the likeliest words, or as good as tied
+
+
+def test_a_model_without_experts_is_served_with_a_warning(tmp_path):
+    config = transformers.Qwen3Config(**SIZES, **HEADS, intermediate_size=128)
+    model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    model.save_pretrained(tmp_path)
+    with serve(tmp_path, OURS) as server:
+        assert step_errors(model.float(), server.generate()).max() < BOUND
+        assert server.log_lines("dsv4_cute is not in use")
 
 
 def test_a_refused_setting_stops_the_server_before_it_loads(tmp_path):
