@@ -35,6 +35,9 @@ class GroupedGemmBase:
         self.epilogue = Epilogue(self.stages)
         # Of a producer thread and of a consumer thread.
         self.registers = {2: (40, 232), 4: (32, 112)}[self.tiling.warpgroups]
+        if self.tiling.splits > 1:
+            # Its consumers need few. With a tight producer ptxas saves registers in the main loop too, and slows it.
+            self.registers = 64, 104
 
     def arguments(self) -> tuple[Any, ...]:
         t = self.tiling
