@@ -29,7 +29,7 @@ from dsv4_cute.ops.router.api import route_tokens
 from dsv4_cute.ops.topk.api import topk_indices
 from dsv4_cute.warming.warm import warmup
 
-__version__ = "0.1.0"  # pyproject.toml reads it from here
+__version__ = "0.2.0"  # pyproject.toml reads it from here
 
 __all__: list[str] = [
     "Experts",
