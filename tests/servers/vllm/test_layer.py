@@ -2,14 +2,18 @@
 
 import functools
 import gc
+import runpy
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
+import vllm
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import WeightTransferConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.models.deepseek_v4 import quant_config
 from vllm.v1.worker.worker_base import WorkerBase
 
 from dsv4_cute.integrations import _serving
@@ -65,6 +69,26 @@ def test_v4s_whole_layer_with_its_routing_and_shared_expert(index, saved):
         actual = served.model.model.layers[index].ffn(x, tokens)
     expected = checkpoint.model.model.layers[index].mlp(x[None].float(), input_ids=tokens[None])[0]
     assert_rows_close(actual, expected, BOUND)
+
+
+def test_the_method_that_v4_gets_on_hopper_is_served(saved, monkeypatch):
+    # Read by its path, since its package imports GPU libraries.
+    source = Path(vllm.__file__).with_name("models") / "deepseek_v41/nvidia/quantization.py"
+    monkeypatch.setattr(quant_config, "Mxfp4MoEMethod", runpy.run_path(str(source))["MarlinMxfp4MoEMethod"])
+    checkpoint, folder = saved("v4")
+    served, inputs = layers.load(layers.configure(folder)), layers.routed_tokens(9)
+    assert served.layers[1].routed_experts.quant_method.method_name == "MarlinMxfp4MoEMethod"
+    assert_rows_close(run(served, *inputs), layers.expected(checkpoint, 1, *inputs), BOUND)
+
+
+def test_a_method_that_converts_its_weights_in_its_own_way_is_refused(saved, monkeypatch):
+    class Rescaled(quant_config.Mxfp4MoEMethod):
+        def process_weights_after_loading(self, layer):
+            layer.w2_weight_scale += 1
+
+    monkeypatch.setattr(quant_config, "Mxfp4MoEMethod", Rescaled)
+    with pytest.raises(ValueError, match=r"not in a known .* format \(Rescaled\)"):
+        layers.load(layers.configure(saved("v4")[1]))
 
 
 @each_format

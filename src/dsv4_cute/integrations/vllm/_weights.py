@@ -51,7 +51,6 @@ class Layout(NamedTuple):
         )
 
 
-# By exact class: a subclass may keep its weights in another way.
 LAYOUTS: dict[type, Layout] = {
     Mxfp4MoEMethod: Layout("mxfp4"),
     GptOssMxfp4MoEMethod: Layout("mxfp4", is_gpt_oss=True),
@@ -60,6 +59,16 @@ LAYOUTS: dict[type, Layout] = {
         "nvfp4", "weight_packed", "weight_global_scale", global_scale_divides=True
     ),
 }
+
+
+def _layout_of(method: type) -> Layout | None:
+    """Models subclass these methods. One that only tunes vLLM's own backends, as V4's does on Hopper, has its parent's
+    layout. One that makes, converts or applies its weights differently may compute something else."""
+    steps = "create_weights", "process_weights_after_loading", "get_fused_moe_quant_config", "apply"
+    for parent, layout in LAYOUTS.items():
+        if issubclass(method, parent) and all(getattr(method, step) is getattr(parent, step) for step in steps):
+            return layout
+    return None
 
 
 class Method(FusedMoEMethodBase):
@@ -151,8 +160,9 @@ def take_over_experts() -> None:
 def _make_ours(method: Any, layer: Any) -> Any:
     theirs: type = type(method)
     foreign = f"{layer.layer_name}, whose experts are not in a known MXFP4 or NVFP4 format ({theirs.__name__})"
-    serving.refuse({foreign: theirs not in LAYOUTS})
-    layout = LAYOUTS[theirs]
+    layout = _layout_of(theirs)
+    serving.refuse({foreign: layout is None})
+    assert layout is not None
     check_layer(layer, serving.compute_mode(layout.format), layout.block, layout.is_gpt_oss)
     method.__class__ = _mixed_with(theirs)
     method.layout, method.swiglu = layout, activation_of(layer, layout.is_gpt_oss)
