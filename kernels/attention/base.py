@@ -7,12 +7,25 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from dsv4_cute.kernels.attention.gather import Source, source_argument
-from dsv4_cute.kernels.attention.geometry import HEAD_DIM
+from dsv4_cute.kernels.attention import gather
+from dsv4_cute.kernels.attention.gather import Lists, Rows, Source, source_argument
+from dsv4_cute.kernels.attention.geometry import FP8_DIM, HEAD_DIM
+from dsv4_cute.kernels.common.addresses import Indices, issue_loads, request_index
 from dsv4_cute.kernels.common.arguments import size, strided_rows
 from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
-from dsv4_cute.kernels.common.norm_rope import RUN, Rope, rope_argument
+from dsv4_cute.kernels.common.norm_rope import (
+    RUN,
+    Angles,
+    Rope,
+    load_angles,
+    request_position,
+    rope_argument,
+    settle_position,
+)
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.vectors import load_run
+
+_MINUS_INFINITY = -0x00800000  # as bits
 
 
 class Call(NamedTuple):
@@ -37,6 +50,22 @@ class Work(NamedTuple):
 
     def start_of(self, rows: cute.Tensor) -> cute.Pointer:
         return rows.iterator + Int64(self.token) * rows.stride[0] + self.first_head * HEAD_DIM
+
+    def first_merged_head(self) -> Int32:
+        """For the merge, heads are dealt to the blocks, and within a block to the warps."""
+        return self.rank + self.splits * cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+
+
+class Start(NamedTuple):
+    """What a warp has loaded, or is loading, before it prepares its queries."""
+
+    lists: Lists
+    rows: Rows  # of the block's first tile
+    next_slot: list[Int32]  # requested, for its second
+    query_words: list[list[Int32]]  # of every `warps`-th head from this warp's number on; zeros past the last
+    position: Int32
+    angles: Angles  # for the queries
+    sinks: Float32  # in lane i, that of the i-th head that this warp will merge, or -inf
 
 
 def allocate_shared(sizes: Any, alignment: int) -> Any:
@@ -92,7 +121,28 @@ class AttentionKernel:
             token, part * self.heads, heads, cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
         )
 
-    def load_query_words(self, call: Call, work: Work, warp: Int32) -> list[list[Int32]]:
-        """Of every `warps`-th head, from this warp's number on. Heads past the last are zeros."""
-        own = work.start_of(call.q) + (warp * HEAD_DIM + cute.arch.lane_idx() * RUN)
-        return [load_run(own + i * HEAD_DIM, RUN, warp + i < work.heads) for i in range(0, self.heads, self.warps)]
+    def start(self, call: Call, work: Work, warp: Int32) -> Start:
+        """Wait for the kernel before, and then issue every load that needs no other, before any is used.
+
+        For a lone query these round trips to memory are most of the time.
+        """
+        lane, gathering_warp = cute.arch.lane_idx(), warp & 3
+        lists = Lists(call.first, call.extra, work.token, call.first.width, call.extra.width)
+        sinks = Indices(call.sink, Int32(call.sink != 0) * 4)
+        own_q = work.start_of(call.q) + (warp * HEAD_DIM + lane * RUN)
+        merged_head = work.first_merged_head() + work.splits * self.warps * lane
+        end_basic_block(work.heads, 2)  # so that the divisions are done while we wait
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+
+        slot = gather.request_slot(lists, work.rank, gathering_warp)
+        lengths, position = gather.request_lengths(lists), request_position(call.rope, work.token)
+        words = [load_run(own_q + i * HEAD_DIM, RUN, warp + i < work.heads) for i in range(0, self.heads, self.warps)]
+        next_slot = gather.request_slot(lists, work.rank + work.splits, gathering_warp)
+        sink = request_index(sinks, work.first_head + merged_head, merged_head < work.heads, _MINUS_INFINITY)[0]
+        issue_loads(0)
+
+        lists, position = gather.with_lengths(lists, lengths), settle_position(call.rope, position)
+        angles = load_angles(call.rope, position, lane * RUN - FP8_DIM)
+        rows = gather.locate(lists, work.rank, gathering_warp, slot)
+        return Start(lists, rows, next_slot, words, position, angles, sink.bitcast(Float32))

@@ -13,7 +13,14 @@ from cutlass import Boolean, Int32, Int64, select_
 
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, FP8_GROUPS, GROUP, HEAD_DIM, SCALE_BYTES, TILE, VALUE_BYTES
 from dsv4_cute.kernels.attention.ptx import copy_or_zero, multiply_pairs, permute_bytes
-from dsv4_cute.kernels.common.addresses import Indices, is_below, read_index, request_index, settle_index, words_at
+from dsv4_cute.kernels.common.addresses import (
+    Indices,
+    address_from_lane,
+    is_below,
+    request_index,
+    settle_index,
+    words_at,
+)
 from dsv4_cute.kernels.common.integers import divide_up, split_index
 from dsv4_cute.kernels.common.ptx.convert import e4m3_to_bf16
 from dsv4_cute.kernels.common.ptx.global_memory import load_words
@@ -70,10 +77,17 @@ class Loaded(NamedTuple):
     turned: list[list[Int32]]
 
 
-def read_lists(first: Source, extra: Source, token: Int32) -> Lists:
-    lengths = [read_index(Indices(s.lengths, s.length_bytes), token, default=s.width) for s in (first, extra)]
-    clamped = [cutlass.max(cutlass.min(n, s.width), 0) for n, s in zip(lengths, (first, extra), strict=True)]
-    return Lists(first, extra, token, *clamped)
+def request_lengths(lists: Lists) -> list[list[Int32]]:
+    sources = lists.first, lists.extra
+    return [request_index(Indices(s.lengths, s.length_bytes), lists.token, default=s.width) for s in sources]
+
+
+def with_lengths(lists: Lists, requested: list[list[Int32]]) -> Lists:
+    def length(source: Source, words: list[Int32]) -> Int32:
+        given = settle_index(Indices(source.lengths, source.length_bytes), words)
+        return cutlass.max(cutlass.min(given, source.width), 0)
+
+    return Lists(*lists[:3], length(lists.first, requested[0]), length(lists.extra, requested[1]))
 
 
 def count_tiles(lists: Lists) -> Int32:
@@ -110,11 +124,6 @@ def locate(lists: Lists, tile: Int32, warp: Int32, requested: list[Int32]) -> Ro
     return Rows(page + Int64(entry) * VALUE_BYTES, scales, cute.arch.vote_ballot_sync(present), source.page_entries > 0)
 
 
-def _from_lane(address: Int64, lane: Int32) -> Int64:
-    low, high = (cute.arch.shuffle_sync(Int32(address >> shift), lane) for shift in (0, 32))
-    return Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
-
-
 def _pass_rows() -> list[Int32]:
     """For each pass, the row that this lane helps with."""
     return [(cute.arch.lane_idx() >> 3) + i * (32 // ROW_LANES) for i in range(ROW_PASSES)]
@@ -122,7 +131,7 @@ def _pass_rows() -> list[Int32]:
 
 def _passes(rows: Rows) -> list[tuple[Int32, Int64, Boolean]]:
     """With each of those rows, the address of its values, and whether it is present."""
-    return [(row, _from_lane(rows.values, row), rows.present >> row & 1 != 0) for row in _pass_rows()]
+    return [(row, address_from_lane(rows.values, row), rows.present >> row & 1 != 0) for row in _pass_rows()]
 
 
 def copy_packed(rows: Rows, to: Int32, row_bytes: int) -> None:

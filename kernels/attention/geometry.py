@@ -15,4 +15,4 @@ TILE = 64  # entries that a block attends to at a time
 MAX_SPLITS = 16  # blocks of a cluster, which share out a query's tiles
 
 NORM_RUN = 16  # channels for each thread of `norm_rope`
-MAX_NORM_WIDTH = 1024 * NORM_RUN
+MAX_NORM_WIDTH = 512 * NORM_RUN

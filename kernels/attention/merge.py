@@ -1,16 +1,14 @@
 """The end of attention: join the partial results of a cluster's blocks, in the order of their ranks, and store them."""
 
-import math
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, select_
+from cutlass import Constexpr, Float32, Int32, select_
 
 from dsv4_cute.kernels.attention.base import Call, Work
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, HEAD_DIM, MAX_SPLITS
 from dsv4_cute.kernels.attention.ptx import load_from_block
-from dsv4_cute.kernels.common.addresses import load_floats
 from dsv4_cute.kernels.common.norm_rope import Angles, load_angles, turn
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
@@ -31,38 +29,28 @@ class Partials(NamedTuple):
     totals: Int32  # for each head, four floats that add up to the sum of the weights
 
 
-def _first_head(work: Work) -> Int32:
-    """Heads are dealt to the blocks, and within a block to the warps."""
-    return work.rank + work.splits * cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
-
-
-def load_sinks(sink: Int64, work: Work, warps: int) -> Float32:
-    """In lane i, that of the i-th head that this warp will merge, or -inf."""
-    head = _first_head(work) + work.splits * warps * cute.arch.lane_idx()
-    exists = (sink != 0) & (head < work.heads)
-    value = load_floats(sink + Int64(work.first_head + head) * 4, 1, exists)[0]
-    return Float32(select_(exists, value, Float32(-math.inf)))
-
-
 @cute.jit
 def merge_and_store(
     partials: Partials, call: Call, work: Work, sinks: Float32, position: Int32, warps: Constexpr
 ) -> None:
     """For all threads of the cluster, once each has written its partials. A warp takes a head at a time."""
     lane, splits = cute.arch.lane_idx(), work.splits
+    # Through a shuffle, or ptxas keeps addresses from the start of the kernel until here, and spills.
+    position, first_head = (cute.arch.shuffle_sync(value, 0) for value in (position, work.first_head))
+    work = Work(work.token, first_head, work.heads, work.splits, work.rank)
     angles = load_angles(call.rope, position, 128 * (_RUNS - 1) + lane * _RUN - FP8_DIM, _RUN)
     rows, out = partials.sums + lane * (4 * _RUN), work.start_of(call.out) + lane * _RUN
     sums, done = cute.make_rmem_tensor(_RUNS * _RUN, Float32), Int32(0)
     if splits == 1:  # the same arithmetic, at a fifth of the instructions
         cute.arch.sync_threads()
-        for head in cutlass.range(_first_head(work), work.heads, warps, unroll=2):
+        for head in cutlass.range(work.first_merged_head(), work.heads, warps, unroll=2):
             own = _alone(partials, head, rows + head * PARTIAL_ROW_BYTES, cute.arch.shuffle_sync(sinks, done))
             _store_head(out + head * HEAD_DIM, own, angles)
             done += 1
     else:
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
-        for head in cutlass.range(_first_head(work), work.heads, splits * warps, unroll=1):
+        for head in cutlass.range(work.first_merged_head(), work.heads, splits * warps, unroll=1):
             share = _share_of_rank(partials, head, splits, cute.arch.shuffle_sync(sinks, done))
             sums.fill(0.0)
             for first in cutlass.range(0, splits, _RANKS_AT_ONCE, unroll=1):

@@ -7,6 +7,8 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
+from dsv4_cute.kernels.attention.geometry import MAX_NORM_WIDTH
+from dsv4_cute.kernels.common.addresses import issue_loads
 from dsv4_cute.kernels.common.arguments import size, strided_rows
 from dsv4_cute.kernels.common.integers import divide
 from dsv4_cute.kernels.common.norm_rope import (
@@ -16,11 +18,12 @@ from dsv4_cute.kernels.common.norm_rope import (
     Rope,
     lanes_sum,
     load_angles,
-    load_weights,
     norm_argument,
     normalize,
-    read_position,
+    request_position,
+    request_weights,
     rope_argument,
+    settle_position,
     sum_of_squares,
     turn,
 )
@@ -46,7 +49,7 @@ class NormRope:
         self.kernel(x, out, Norm(*norm), Rope(*rope), heads, width).launch(
             grid=(cute.ceil_div(x.shape[0], rows), 1, 1),
             block=(32 * warps, rows, 1),
-            max_number_threads=(1024, 1, 1),
+            max_number_threads=(MAX_NORM_WIDTH // RUN, 1, 1),
             stream=stream,
             use_pdl=True,
         )
@@ -62,8 +65,10 @@ class NormRope:
         cute.arch.griddepcontrol_wait()
 
         words = load_run(x.iterator + Int64(row) * x.stride[0] + first, RUN, valid)
-        position = read_position(rope, divide(row, heads), valid)
-        weights = load_weights(norm, first, valid)
+        position = request_position(rope, divide(row, heads), valid)
+        weights = request_weights(norm, first, valid)
+        issue_loads(0)
+        angles = load_angles(rope, settle_position(rope, position), first - (x.shape[1] - TURNED), valid=valid)
         values = widen(words, BFloat16)
         squares = sum_of_squares(values)
         if threads > 32:
@@ -73,6 +78,5 @@ class NormRope:
             if (thread & 31) * 32 < threads:
                 squares = warp_sums[thread & 31]
             squares = lanes_sum(squares)
-        angles = load_angles(rope, position, first - (x.shape[1] - TURNED), valid=valid)
         values = turn(normalize(values, squares / Float32(width), norm, weights), angles)
         store_run(out.iterator + Int64(row) * out.stride[0] + first, values, valid)

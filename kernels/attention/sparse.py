@@ -28,7 +28,7 @@ from dsv4_cute.kernels.attention import gather
 from dsv4_cute.kernels.attention.base import AttentionKernel, Call, allocate_shared
 from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Lists, Rows
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, FP8_GROUPS, GROUP, HEAD_DIM, TILE, VALUE_BYTES
-from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, load_sinks, merge_and_store
+from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, merge_and_store
 from dsv4_cute.kernels.attention.ptx import (
     load_matrices_transposed,
     multiply_pairs,
@@ -37,15 +37,16 @@ from dsv4_cute.kernels.attention.ptx import (
     store_two_matrices_transposed,
 )
 from dsv4_cute.kernels.attention.queries import in_two_parts, prepare_query
-from dsv4_cute.kernels.common.norm_rope import RUN, Angles, load_angles, read_position
+from dsv4_cute.kernels.common.addresses import issue_loads
+from dsv4_cute.kernels.common.norm_rope import RUN, Angles
 from dsv4_cute.kernels.common.ptx.barriers import any_in_block
 from dsv4_cute.kernels.common.ptx.convert import e4m3_to_fp16, pack_pair
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
 from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, store_shared
 from dsv4_cute.kernels.common.reduce import fold
 from dsv4_cute.kernels.common.softmax import LOWEST, exp2, larger, max_across, sum_across
-from dsv4_cute.kernels.common.vectors import keep_loads_together
 
 WARPS = TILE // WARP_ENTRIES
 GROUPS = HEAD_DIM // GROUP
@@ -110,29 +111,20 @@ class SparseAttention(AttentionKernel):
     def kernel(self, call: Call) -> None:
         shared, running, work = self.shared_memory(), self.start_softmax(), self.find_work(call)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
-
-        # Two rounds of loads: all that needs no other value, and then the first tile and the angles.
-        lists, position = gather.read_lists(call.first, call.extra, work.token), read_position(call.rope, work.token)
-        slot = gather.request_slot(lists, work.rank, warp)
-        next_slot = gather.request_slot(lists, work.rank + work.splits, warp)
-        words, sinks = self.load_query_words(call, work, warp), load_sinks(call.sink, work, WARPS)
-        keep_loads_together()
-        angles = load_angles(call.rope, position, cute.arch.lane_idx() * RUN - FP8_DIM)
-        keep_loads_together()
-        present = self.fetch(gather.locate(lists, work.rank, warp, slot), shared.stages, warp)
-        self.stage_queries(call, shared, words, angles, warp)
+        start = self.start(call, work, warp)
+        present = self.fetch(start.rows, shared.stages, warp)
+        issue_loads(1)  # the first tile travels while the queries are prepared
+        self.stage_queries(call, shared, start.query_words, start.angles, warp)
         cute.arch.sync_threads()
 
-        self.attend_to_tiles(shared, running, lists, present, next_slot, warp)
+        self.attend_to_tiles(shared, running, start.lists, present, start.next_slot, warp)
 
         # The stages are spent, and take the partial sums.
         cute.arch.cp_async_wait_group(0)
         cute.arch.sync_threads()
         partials = Partials(shared.stages, shared.references, shared.totals)
         self.write_partials(partials, running, warp)
-        merge_and_store(partials, call, work, sinks, position, WARPS)
+        merge_and_store(partials, call, work, start.sinks, start.position, WARPS)
 
     def shared_memory(self) -> Shared:
         sizes = Shared(
@@ -229,9 +221,11 @@ class SparseAttention(AttentionKernel):
         row = shared.queries + (cute.arch.lane_idx() & 7) * QUERY_ROW_BYTES + 2 * GROUP * group
         return [_fragments(row + 8 * octet * QUERY_ROW_BYTES) for octet in range(self.octets)]
 
-    def matrix_rows(self, stage: Int32) -> Int32:
-        """This lane's address for an `ldmatrix` of 16 entries x 32 bytes: upper left, lower left, then the right."""
+    def matrix_rows(self, stage: Int32, upper_first: bool = False) -> Int32:
+        """This lane's address for an `ldmatrix` of 16 entries x 32 bytes: the two left matrices first, or the upper."""
         lane = cute.arch.lane_idx()
+        if upper_first:
+            return stage + ((lane & 7) + (lane >> 4) * 8) * self.row_bytes + (lane & 8) * 2
         return stage + (lane & 15) * self.row_bytes + (lane >> 4) * 16
 
     def products(self, shared: Shared, rows: Int32, held: list[Any], scales: list[Any]) -> list[list[Float32]]:
@@ -239,6 +233,8 @@ class SparseAttention(AttentionKernel):
         totals = [[Float32(0)] * 4 for _ in range(self.octets)]
         for group in range(GROUPS + 1):
             start, is_fp8 = rows + group * self.group_bytes, group < self.fp8_groups
+            if group == GROUPS // 2:  # or ptxas starts all the loads at once, and spills
+                end_basic_block(rows, 0)
             if is_fp8:
                 halves = [e4m3_to_fp16(word) for offset in (0, 32) for word in load_matrices(start + offset)]
                 entries = [(up[0], low[0], up[1], low[1]) for up, low in zip(halves[::2], halves[1::2], strict=True)]
@@ -323,7 +319,7 @@ class SparseAttention(AttentionKernel):
     @cute.jit
     def add_entries(self, shared: Shared, running: Running, stage: Int32, warp: Int32) -> None:
         """Add the tile to the sums of this warp's two groups of channels."""
-        rows = self.matrix_rows(stage) + 2 * warp * self.group_bytes
+        rows = stage + 2 * warp * self.group_bytes
         if const_expr(self.widened):
             weights = self.load_weights(shared.weights)
             self.add_bf16_group(running.sums, 0, rows, weights)
@@ -331,6 +327,7 @@ class SparseAttention(AttentionKernel):
         else:
             weights, ratios = self.load_weights(shared.scaled_weights), shared.ratios + 2 * warp * WEIGHT_ROW_BYTES
             self.add_fp8_group(running.sums, 0, rows, weights, ratios)
+            end_basic_block(warp, 1)  # or every warp steps through both branches
             if warp < WARPS - 1:
                 self.add_fp8_group(running.sums, 1, rows, weights, ratios)
             else:
@@ -339,10 +336,9 @@ class SparseAttention(AttentionKernel):
     def add_bf16_group(self, sums: cute.Tensor, group: Constexpr, rows: Int32, weights: list[list[Int32]]) -> None:
         """Rows g and g + 8 of the accumulators are channels g and g + 8 of 16."""
         for k in range(WARPS):
-            start = rows + k * WARP_ENTRIES * self.row_bytes + group * self.group_bytes
+            start = self.matrix_rows(rows, True) + k * WARP_ENTRIES * self.row_bytes + group * self.group_bytes
             for m in range(GROUP // 16):
-                words = load_matrices_transposed(start + 32 * m)
-                a = words[0], words[2], words[1], words[3]
+                a = load_matrices_transposed(start + 32 * m)
                 for octet, b in enumerate(weights):
                     _accumulate(mma_sync, sums[None, m, group, octet], a, b[2 * k : 2 * k + 2])
 
@@ -352,7 +348,7 @@ class SparseAttention(AttentionKernel):
         """`ldmatrix` moves pairs of bytes, so rows g and g + 8 of the accumulators are channels 2 g and 2 g + 1."""
         ratios = _fragments(ratio_rows + group * WEIGHT_ROW_BYTES)  # the same for every head
         for k in range(WARPS):
-            start = rows + k * WARP_ENTRIES * self.row_bytes + group * self.group_bytes
+            start = self.matrix_rows(rows) + k * WARP_ENTRIES * self.row_bytes + group * self.group_bytes
             words = [word for offset in (0, 32) for word in load_matrices_transposed(start + offset)]
             scaled = [[multiply_pairs(b[i], ratios[i], "f16") for i in (2 * k, 2 * k + 1)] for b in weights]
             for m in range(GROUP // 16):

@@ -22,17 +22,18 @@ from dsv4_cute.kernels.attention import gather
 from dsv4_cute.kernels.attention.base import AttentionKernel, Call, Work, allocate_shared
 from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Lists, Loaded, Rows
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, GROUP, HEAD_DIM, TILE
-from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, load_sinks, merge_and_store
+from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, merge_and_store
 from dsv4_cute.kernels.attention.ptx import store_shared_if
 from dsv4_cute.kernels.attention.queries import in_two_parts, prepare_query
-from dsv4_cute.kernels.common.norm_rope import RUN, Angles, load_angles, read_position
+from dsv4_cute.kernels.common.addresses import issue_loads
+from dsv4_cute.kernels.common.norm_rope import RUN, Angles
 from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy, wait_for_copies
 from dsv4_cute.kernels.common.ptx.convert import pack_pair
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
 from dsv4_cute.kernels.common.reduce import fold
 from dsv4_cute.kernels.common.softmax import LOWEST, exp2, larger, max_across
-from dsv4_cute.kernels.common.vectors import keep_loads_together
 
 HEADS = 64
 HALF = HEAD_DIM // 2
@@ -130,31 +131,23 @@ class SparseAttention(AttentionKernel):
     def kernel(self, call: Call) -> None:
         shared, work = self.shared_memory(), self.find_work(call)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
-
-        lists, position = gather.read_lists(call.first, call.extra, work.token), read_position(call.rope, work.token)
-        slot = gather.request_slot(lists, work.rank, warp & 3)
-        next_slot = gather.request_slot(lists, work.rank + work.splits, warp & 3)
-        words, sinks = self.load_query_words(call, work, warp), load_sinks(call.sink, work, self.warps)
-        keep_loads_together()
-        angles = load_angles(call.rope, position, cute.arch.lane_idx() * RUN - FP8_DIM)
-        rows = gather.locate(lists, work.rank, warp & 3, slot)
-        rows = Rows(rows.values, rows.scales, rows.present * Int32(warp >= 4), rows.paged)
+        start = self.start(call, work, warp)
+        rows = Rows(start.rows.values, start.rows.scales, start.rows.present * Int32(warp >= 4), start.rows.paged)
         loaded = gather.load_paged(rows)
-        self.stage_queries(call, shared, words, angles, warp)
+        issue_loads(1)  # the first tile travels while the queries are prepared
+        self.stage_queries(call, shared, start.query_words, start.angles, warp)
 
         sums = cute.make_rmem_tensor(HALF // 2, Float32)
         if warp < 4:
-            self.weigh_and_add(shared, sums, work, gather.count_tiles(lists))
+            self.weigh_and_add(shared, sums, work, gather.count_tiles(start.lists))
         else:
             self.fill_stage(shared, Int32(0), rows, loaded, warp - 4)
-            self.gather_and_add(shared, sums, work, lists, next_slot, warp - 4)
+            self.gather_and_add(shared, sums, work, start.lists, start.next_slot, warp - 4)
 
         cute.arch.sync_threads()
         self.write_sums(shared.stages, sums, warp)
         partials = Partials(shared.stages, shared.references, shared.totals)
-        merge_and_store(partials, call, work, sinks, position, self.warps)
+        merge_and_store(partials, call, work, start.sinks, start.position, self.warps)
 
     def shared_memory(self) -> Shared:
         sizes = Shared(
@@ -173,6 +166,8 @@ class SparseAttention(AttentionKernel):
     def stage_queries(self, call: Call, shared: Shared, heads: list[list[Int32]], angles: Angles, warp: Int32) -> None:
         lane = cute.arch.lane_idx()
         for i, words in enumerate(heads):
+            if i == len(heads) // 2:  # or ptxas interleaves all the heads, and spills
+                end_basic_block(warp, 0)
             query, head = prepare_query(words, angles, call.scale, call.eps), warp + i * self.warps
             pairs, low_pairs = in_two_parts(query.values)
             for half in range(2):

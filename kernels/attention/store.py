@@ -6,7 +6,14 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Int32, Int64, Uint8
 
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, GROUP, HEAD_DIM, SCALE_BYTES, VALUE_BYTES
-from dsv4_cute.kernels.common.addresses import Indices, indices_argument, is_below, read_index
+from dsv4_cute.kernels.common.addresses import (
+    Indices,
+    indices_argument,
+    is_below,
+    issue_loads,
+    request_index,
+    settle_index,
+)
 from dsv4_cute.kernels.common.arguments import size, strided_rows
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.integers import split_index
@@ -15,18 +22,19 @@ from dsv4_cute.kernels.common.norm_rope import (
     Norm,
     Rope,
     load_angles,
-    load_weights,
     norm_argument,
     normalize,
-    read_position,
+    request_position,
+    request_weights,
     rope_argument,
+    settle_position,
     sum_of_squares,
     turn,
 )
 from dsv4_cute.kernels.common.ptx.convert import pack_pair
 from dsv4_cute.kernels.common.ptx.global_memory import store_byte, store_words
 from dsv4_cute.kernels.common.reduce import abs_max, lanes_max
-from dsv4_cute.kernels.common.vectors import keep_loads_together, load_run, widen
+from dsv4_cute.kernels.common.vectors import load_run, widen
 
 WARPS = 4
 
@@ -54,13 +62,16 @@ class StoreKv:
         first = cute.arch.lane_idx() * RUN
         cute.arch.griddepcontrol_launch_dependents()
         cute.arch.griddepcontrol_wait()
-        slot = read_index(slots, token, token < kv.shape[0])
-        position = read_position(rope, token, token < kv.shape[0])
-        keep_loads_together()
+        slot_words = request_index(slots, token, token < kv.shape[0])
+        position_words = request_position(rope, token, token < kv.shape[0])
+        issue_loads(0)
+        slot = settle_index(slots, slot_words)
+        # Through a shuffle, or ptxas moves the position's load into the branch, behind the slot's.
+        position = cute.arch.shuffle_sync(settle_position(rope, position_words), 0)
         if is_below(slot, pages.shape[0] * page_entries):
             words = load_run(kv.iterator + Int64(token) * kv.stride[0] + first, RUN)
-            weights, angles = load_weights(norm, first), load_angles(rope, position, first - FP8_DIM)
-            keep_loads_together()
+            weights, angles = request_weights(norm, first), load_angles(rope, position, first - FP8_DIM)
+            issue_loads(1)
             values = widen(words, BFloat16)
             values = normalize(values, sum_of_squares(values) * (1 / HEAD_DIM), norm, weights)
             codes, scale = quantize_to_fp8(values, lanes_max(abs_max(values), GROUP // RUN))

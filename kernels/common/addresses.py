@@ -8,6 +8,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from dsv4_cute.kernels.common.ptx.global_memory import load_words
 from dsv4_cute.kernels.common.ptx.inline import effect, pure
+from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 
 
 def words_at(address: Int64) -> cute.Pointer:
@@ -31,7 +32,10 @@ def indices_argument() -> tuple[Any, ...]:
 
 
 def request_index(indices: Indices, at: Any, wanted: Any = True, default: Any = -1) -> list[Int32]:
-    """Start loading an entry. Nothing waits for it until `settle_index` is given these two words."""
+    """Start loading an entry, which is `default` if it is not `wanted` or there is no array.
+
+    Nothing waits for it until `settle_index` is given these two words.
+    """
     text = """{
         .reg .pred wanted, wide;
         setp.ne.s32 wanted, $4, 0; setp.ne.and.s32 wanted, $3, 0, wanted; setp.eq.and.s32 wide, $3, 8, wanted;
@@ -52,9 +56,17 @@ def settle_index(indices: Indices, words: list[Int32]) -> Int32:
     return pure(text, Int32, *words, indices.item_bytes)
 
 
-def read_index(indices: Indices, at: Any, wanted: Any = True, default: Any = -1) -> Int32:
-    """An entry, or `default` if it is not `wanted` or there is no array."""
-    return settle_index(indices, request_index(indices, at, wanted, default))
+def issue_loads(site: int) -> None:
+    """Call between loads and their first uses, with a number that is different at each place in a kernel.
+
+    Within one basic block ptxas tends to use each load before it issues the next, so each costs a round trip to memory.
+    """
+    end_basic_block(cute.arch.block_idx()[0], 100 + site)
+
+
+def address_from_lane(address: Int64, lane: Int32) -> Int64:
+    low, high = (cute.arch.shuffle_sync(Int32(address >> shift), lane) for shift in (0, 32))
+    return Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
 
 
 def is_below(index: Int32, count: Int32) -> Boolean:

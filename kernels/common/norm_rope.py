@@ -7,7 +7,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64, select_
 
-from dsv4_cute.kernels.common.addresses import Indices, indices_argument, load_floats, read_index, words_at
+from dsv4_cute.kernels.common.addresses import (
+    Indices,
+    indices_argument,
+    load_floats,
+    request_index,
+    settle_index,
+    words_at,
+)
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
 from dsv4_cute.kernels.common.ptx.global_memory import load_words
 from dsv4_cute.kernels.common.ptx.inline import pure
@@ -52,8 +59,12 @@ def rope_argument() -> tuple[Any, ...]:
     return Int64(0), Int32(0), *indices_argument()
 
 
-def read_position(rope: Rope, token: Any, valid: Any = True) -> Int32:
-    return read_index(Indices(rope.positions, rope.position_bytes), token, valid, 0)
+def request_position(rope: Rope, token: Any, valid: Any = True) -> list[Int32]:
+    return request_index(Indices(rope.positions, rope.position_bytes), token, valid, 0)
+
+
+def settle_position(rope: Rope, words: list[Int32]) -> Int32:
+    return settle_index(Indices(rope.positions, rope.position_bytes), words)
 
 
 def load_angles(rope: Rope, position: Int32, first: Int32, channels: int = RUN, valid: Any = True) -> Angles:
@@ -73,14 +84,11 @@ def turn(values: Sequence[Float32], angles: Angles, back: bool = False) -> list[
     return [Float32(select_(angles.active, new, old)) for new, old in zip(turned, values, strict=True)]
 
 
-def load_weights(norm: Norm, first: Int32, valid: Any = True) -> list[Float32]:
-    """The weights of RUN channels from `first`, or ones if the norm has none."""
+def request_weights(norm: Norm, first: Int32, valid: Any = True) -> tuple[list[Int32], list[Int32]]:
+    """The weights of RUN channels from `first`, as bf16 pairs and as fp32. What the norm does not have is zeros."""
     pointer = words_at(norm.weight + Int64(first * norm.weight_bytes))
-    narrow = widen(load_words(pointer, RUN // 2, (norm.weight_bytes == 2) & Boolean(valid)), BFloat16)
-    wide = load_words(pointer, RUN, (norm.weight_bytes == 4) & Boolean(valid))
-    absent = Int32(select_(norm.weight_bytes == 0, Int32(_ONE), Int32(0)))
-    # What was not loaded is zero, so `|` picks the one of the three that applies.
-    return [(a.bitcast(Int32) | b | absent).bitcast(Float32) for a, b in zip(narrow, wide, strict=True)]
+    narrow = load_words(pointer, RUN // 2, (norm.weight_bytes == 2) & Boolean(valid))
+    return narrow, load_words(pointer, RUN, (norm.weight_bytes == 4) & Boolean(valid))
 
 
 def lanes_sum(value: Float32, lanes: int = 32) -> Float32:
@@ -99,6 +107,11 @@ def inverse_root(value: Float32) -> Float32:
     return pure("rsqrt.approx.ftz.f32 $0, $1;", Float32, value)
 
 
-def normalize(values: Sequence[Float32], mean_square: Float32, norm: Norm, weights: Sequence[Float32]) -> list[Float32]:
+def normalize(values: Sequence[Float32], mean_square: Float32, norm: Norm, requested: Any) -> list[Float32]:
+    """`requested` is from `request_weights`."""
+    absent = Int32(select_(norm.weight_bytes == 0, Int32(_ONE), Int32(0)))
+    # Two of the three are zero, so `|` picks the one that applies.
+    both = zip(widen(requested[0], BFloat16), requested[1], strict=True)
+    weights = [(narrow.bitcast(Int32) | wide | absent).bitcast(Float32) for narrow, wide in both]
     factor = Float32(select_(norm.eps > 0, inverse_root(mean_square + norm.eps), Float32(1)))
     return [multiply(multiply(value, factor), weight) for value, weight in zip(values, weights, strict=True)]

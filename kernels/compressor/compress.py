@@ -5,7 +5,7 @@ from the state only positions that are not in this call.
 
     pooling  A team takes a slice of channels, and a span of rows among which it looks for those that close an entry.
              A thread has 4 channels of 4 of the entry's tokens. Spans are short when rows are few, to use every SM.
-    keeping  A warp takes up to KEPT channels of one row. It also clears the result of a row that closes nothing.
+    keeping  A warp takes up to PIECE channels of one row. It also clears the result of a row that closes nothing.
 """
 
 import math
@@ -17,7 +17,17 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64, const_expr, select_
 from cutlass.memory import SmemAllocator
 
-from dsv4_cute.kernels.common.addresses import Indices, indices_argument, is_below, load_floats, read_index, words_at
+from dsv4_cute.kernels.common.addresses import (
+    Indices,
+    address_from_lane,
+    indices_argument,
+    is_below,
+    issue_loads,
+    load_floats,
+    request_index,
+    settle_index,
+    words_at,
+)
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.integers import divide, split_index
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
@@ -35,7 +45,8 @@ from dsv4_cute.kernels.compressor.geometry import (
     team_warps,
 )
 
-KEPT = 512
+PIECE = 512
+IN_CALL, KEPT = 1, 2
 WARP_CHANNELS = 32 * THREAD_CHANNELS
 
 
@@ -77,17 +88,23 @@ class Pooled(NamedTuple):
     weighted: Float32
 
 
-def read_token(call: Call, row: Int32, wanted: Any = True) -> Token:
+def request_token(call: Call, row: Int32, wanted: Any = True) -> list[list[Int32]]:
     wanted = is_below(row, call.out.shape[0]) & Boolean(wanted)
-    request, position = read_index(call.requests, row, wanted), read_index(call.positions, row, wanted)
+    return [request_index(indices, row, wanted) for indices in (call.requests, call.positions)]
+
+
+def settle_token(call: Call, words: list[list[Int32]]) -> Token:
+    request, position = settle_index(call.requests, words[0]), settle_index(call.positions, words[1])
     return Token(request, position, is_below(request, call.state.table_rows) & is_below(position, Int32(2**31 - 1)))
 
 
-def state_row(state: State, request: Int32, position: Int32, wanted: Boolean) -> tuple[Int64, Boolean]:
-    """Where a position's values are kept, and whether they are."""
+def state_row(state: State, request: Int32, position: Int32, wanted: Boolean, site: int) -> tuple[Int64, Boolean]:
+    """Where a position's values are kept, and whether they are. Loads requested before this travel with its own."""
     column, row = split_index(cutlass.max(position, 0), state.page_rows)
     table = Indices(state.table + Int64(request) * state.table_stride, state.table_item_bytes)
-    page = read_index(table, column, wanted & (column < state.table_columns))
+    words = request_index(table, column, wanted & (column < state.table_columns))
+    issue_loads(site)
+    page = settle_index(table, words)
     return state.address + Int64(page) * state.page_stride + Int64(row) * state.row_stride, is_below(page, state.pages)
 
 
@@ -137,7 +154,7 @@ class CompressKv:
     ) -> None:
         teams = cute.ceil_div(out.shape[0], span) * (out.shape[1] // self.slice)
         pooling = cute.ceil_div(teams, WARPS // self.team_warps)
-        keeping = cute.ceil_div(out.shape[0] * cute.ceil_div(ape.shape[1], KEPT), WARPS)
+        keeping = cute.ceil_div(out.shape[0] * cute.ceil_div(ape.shape[1], PIECE), WARPS)
         call = Call(projected, ape, out, State(*state), Indices(*requests), Indices(*positions))
         self.kernel(call, span, pooling).launch(
             grid=(pooling + keeping, 1, 1), block=(32 * WARPS, 1, 1), min_blocks_per_mp=3, stream=stream, use_pdl=True
@@ -160,10 +177,12 @@ class CompressKv:
     @cute.jit
     def keep(self, call: Call, item: Int32) -> None:
         channels = call.ape.shape[1]
-        row, piece = split_index(item, cute.ceil_div(channels, KEPT))
-        token = read_token(call, row)
-        to, kept = state_row(call.state, token.request, token.position, token.exists)
-        firsts = [piece * KEPT + cute.arch.lane_idx() * THREAD_CHANNELS + i for i in range(0, KEPT, WARP_CHANNELS)]
+        row, piece = split_index(item, cute.ceil_div(channels, PIECE))
+        words = request_token(call, row)
+        issue_loads(4)
+        token = settle_token(call, words)
+        to, kept = state_row(call.state, token.request, token.position, token.exists, 0)
+        firsts = [piece * PIECE + cute.arch.lane_idx() * THREAD_CHANNELS + i for i in range(0, PIECE, WARP_CHANNELS)]
         if (row < call.out.shape[0]) & ~self.closes(token):
             for i in cutlass.range_constexpr(len(firsts)):
                 zeros = call.out.iterator + Int64(row) * call.out.stride[0] + firsts[i]
@@ -188,7 +207,9 @@ class CompressKv:
         lane = cute.arch.lane_idx()
         span_number, slice_number = split_index(team, divide(call.out.shape[1], self.slice))
         rows = [lane * self.lane_rows + i for i in range(self.lane_rows)]
-        tokens = [read_token(call, span_number * span + row, row < span) for row in rows]
+        requested = [request_token(call, span_number * span + row, row < span) for row in rows]
+        issue_loads(1)
+        tokens = [settle_token(call, words) for words in requested]
         pending = sum([Int32(self.closes(tokens[i])) << i for i in range(self.lane_rows)])  # a bit for each row
         lanes = cute.arch.vote_ballot_sync(pending != 0)
         while lanes != 0:
@@ -221,21 +242,29 @@ class CompressKv:
             pooled.append(Pooled(highest, *(sum_across(each, lane_bits) for each in sums)))
         return pooled
 
+    def find_token(self, call: Call, row: Int32, closer: Token, token: Int32) -> Int64:
+        """Where the values of an entry's `token`-th token are, with IN_CALL or KEPT in the address's spare low bits."""
+        back = self.window - 1 - token
+        position, words = closer.position - back, request_token(call, row - back)
+        kept_at, kept = state_row(call.state, closer.request, position, position >= 0, 2)
+        neighbour = settle_token(call, words)
+        in_call = (neighbour.request == closer.request) & (neighbour.position == position) & (position >= 0)
+        return Int64(select_(in_call, row_address(call.projected, row - back) | IN_CALL, kept_at | Int64(kept) * KEPT))
+
     def load_tokens(self, call: Call, row: Int32, first_token: Int32, at: Int64) -> tuple[list[Any], list[Any]]:
         """Values and gates, `at` bytes into each token's. A token that is nowhere to be found gets no weight."""
-        closer, places = read_token(call, row), []
-        for token in (first_token + i for i in range(THREAD_TOKENS)):
-            back = self.window - 1 - token
-            neighbour, position = read_token(call, row - back), closer.position - back
-            in_call = (neighbour.request == closer.request) & (neighbour.position == position) & (position >= 0)
-            kept_at, kept = state_row(call.state, closer.request, position, position >= 0)
-            address = Int64(select_(in_call, row_address(call.projected, row - back), kept_at))
-            places.append((address + at, in_call | kept, row_address(call.ape, token & self.ratio - 1) + at, in_call))
+        lane, closer, places = cute.arch.lane_idx(), settle_token(call, request_token(call, row)), []
+        # Lanes that share tokens find one each.
+        own = self.find_token(call, row, closer, first_token + (lane & THREAD_TOKENS - 1))
+        for i in range(THREAD_TOKENS):
+            found = address_from_lane(own, (lane & -THREAD_TOKENS) + i)
+            flags, ape = Int32(found), row_address(call.ape, (closer.position + 1 + first_token + i) & self.ratio - 1)
+            places.append(((found & -16) + at, flags & (IN_CALL | KEPT) != 0, ape + at, flags & IN_CALL != 0))
         gates_at = Int64(4 * call.ape.shape[1])
         values = [load_floats(address, THREAD_CHANNELS, found) for address, found, _, _ in places]
         gates = [load_floats(address + gates_at, THREAD_CHANNELS, found) for address, found, _, _ in places]
         apes = [load_floats(ape, THREAD_CHANNELS, in_call) for _, _, ape, in_call in places]
-        keep_loads_together()
+        issue_loads(3)
         return values, [
             [Float32(select_(found, a + b, Float32(-math.inf))) for a, b in zip(gate, ape, strict=True)]
             for gate, ape, (_, found, _, _) in zip(gates, apes, places, strict=True)

@@ -5,10 +5,20 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8
 
+from dsv4_cute.kernels.common.addresses import issue_loads
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.fp8 import fp8_scale, fp8_words
 from dsv4_cute.kernels.common.integers import divide
-from dsv4_cute.kernels.common.norm_rope import RUN, TURNED, Rope, load_angles, read_position, rope_argument, turn
+from dsv4_cute.kernels.common.norm_rope import (
+    RUN,
+    TURNED,
+    Rope,
+    load_angles,
+    request_position,
+    rope_argument,
+    settle_position,
+    turn,
+)
 from dsv4_cute.kernels.common.ptx.floats import multiply
 from dsv4_cute.kernels.common.ptx.global_memory import store_words
 from dsv4_cute.kernels.common.reduce import abs_max, lanes_max
@@ -66,10 +76,11 @@ class IndexerQueries:
         valid, at, token = row < q.shape[0], Int64(row) * HEAD_DIM + first, divide(row, heads)
         cute.arch.griddepcontrol_launch_dependents()
         cute.arch.griddepcontrol_wait()
-        words, position = load_run(q.iterator + at, RUN, valid), read_position(rope, token, valid)
+        words, position = load_run(q.iterator + at, RUN, valid), request_position(rope, token, valid)
         weight = weights[row * Int32(valid)]
-        values = turn(widen(words, BFloat16), load_angles(rope, position, first - (HEAD_DIM - TURNED)))
-        values = hadamard_if(hadamard != 0, values)
+        issue_loads(0)
+        angles = load_angles(rope, settle_position(rope, position), first - (HEAD_DIM - TURNED))
+        values = hadamard_if(hadamard != 0, turn(widen(words, BFloat16), angles))
         step = fp8_scale(lanes_max(abs_max(values), HEAD_LANES), False)
         store_words(codes.iterator + at, fp8_words(values, step), valid)
         store_run(folded.iterator + row, [multiply(multiply(Float32(weight), step), scale)], valid & (first == 0))

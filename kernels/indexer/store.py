@@ -5,6 +5,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8
 
+from dsv4_cute.kernels.common.addresses import issue_loads
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.fp8 import fp8_scale, fp8_words
 from dsv4_cute.kernels.common.norm_rope import (
@@ -13,11 +14,12 @@ from dsv4_cute.kernels.common.norm_rope import (
     Norm,
     Rope,
     load_angles,
-    load_weights,
     norm_argument,
     normalize,
-    read_position,
+    request_position,
+    request_weights,
     rope_argument,
+    settle_position,
     sum_of_squares,
     turn,
 )
@@ -83,10 +85,13 @@ class StoreKeys:
         row, first = cute.arch.block_idx()[0] * BLOCK_KEYS + thread // HEAD_LANES, (thread & HEAD_LANES - 1) * RUN
         valid, slot = row < keys.shape[0], Int64(-1)
         words = load_run(keys.iterator + Int64(row) * HEAD_DIM + first, RUN, valid)
-        position, weights = read_position(rope, row, valid), load_weights(norm, first)
+        position, weights = request_position(rope, row, valid), request_weights(norm, first)
         if valid:
             slot = Int64(slots[row])
-        angles, values = load_angles(rope, position, first - (HEAD_DIM - TURNED)), widen(words, BFloat16)
+        issue_loads(0)
+        angles = load_angles(rope, settle_position(rope, position), first - (HEAD_DIM - TURNED))
+        issue_loads(1)
+        values = widen(words, BFloat16)
         values = normalize(values, sum_of_squares(values, HEAD_LANES) * (1 / HEAD_DIM), norm, weights)
         values = hadamard_if(hadamard != 0, turn(values, angles))
         scale = fp8_scale(lanes_max(abs_max(values), HEAD_LANES), power_of_two != 0)

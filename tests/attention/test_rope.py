@@ -55,7 +55,7 @@ KEYWORDS = "", "eps", "rope", "eps bf16", "eps fp32 rope32"
 
 
 @pytest.mark.parametrize("names", KEYWORDS)
-@pytest.mark.parametrize("shape", [(5, 512), (5, 64), (3, 7, 128), (9, 1536), (2, 3, 100), (2, 16384)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 512), (5, 64), (3, 7, 128), (9, 1536), (2, 3, 100), (2, 8192)], ids=str)
 def test_norm_rope(device, shape, names):
     x, options = normal(*shape, device=device), keywords(names, shape[0], shape[-1], device)
     result = norm_rope(x, **options)
@@ -140,7 +140,7 @@ X, TABLE, TWO = torch.zeros(2, 512, dtype=torch.bfloat16), torch.zeros(4, 64), t
         (lambda: rope_table(4, 1e4, beta_fast=1, beta_slow=32, device="cpu"), "beta_fast must be at least"),
         (lambda: norm_rope(X.float()), "x must have dtype"),
         (lambda: norm_rope(X[0]), r"x must have shape \(T, D\) or"),
-        (lambda: norm_rope(X.repeat(1, 33)), "D from 1 to 16384"),
+        (lambda: norm_rope(X.repeat(1, 17)), "D from 1 to 8192"),
         (lambda: norm_rope(X, weight=X[0]), "needs eps"),
         (lambda: norm_rope(X, eps=1e-6, weight=X[0, :64]), r"weight must have shape \(512\)"),
         (lambda: norm_rope(X, positions=TWO), "rope is None"),
