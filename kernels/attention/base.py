@@ -7,23 +7,16 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from dsv4_cute.kernels.attention import gather
-from dsv4_cute.kernels.attention.gather import Lists, Rows, Source, source_argument
-from dsv4_cute.kernels.attention.geometry import FP8_DIM, HEAD_DIM
-from dsv4_cute.kernels.common.addresses import Indices, issue_loads, request_index
+from dsv4_cute.kernels.attention.gather import Source, source_argument
+from dsv4_cute.kernels.attention.geometry import HEAD_DIM
+from dsv4_cute.kernels.common.addresses import Indices, request_index
 from dsv4_cute.kernels.common.arguments import size, strided_rows
 from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
 from dsv4_cute.kernels.common.norm_rope import (
-    RUN,
-    Angles,
     Rope,
-    load_angles,
-    request_position,
     rope_argument,
-    settle_position,
 )
 from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
-from dsv4_cute.kernels.common.vectors import load_run
 
 _MINUS_INFINITY = -0x00800000  # as bits
 
@@ -56,16 +49,22 @@ class Work(NamedTuple):
         return self.rank + self.splits * cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
 
 
-class Start(NamedTuple):
-    """What a warp has loaded, or is loading, before it prepares its queries."""
+def wait_for_inputs(work: Work) -> None:
+    end_basic_block(work.heads, 2)  # so that the divisions behind `work` are done while we wait
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
 
-    lists: Lists
-    rows: Rows  # of the block's first tile
-    next_slot: list[Int32]  # requested, for its second
-    query_words: list[list[Int32]]  # of every `warps`-th head from this warp's number on; zeros past the last
-    position: Int32
-    angles: Angles  # for the queries
-    sinks: Float32  # in lane i, that of the i-th head that this warp will merge, or -inf
+
+def request_sinks(call: Call, work: Work, warps: int) -> Float32:
+    """In lane i, that of the i-th head that this warp will merge, or -inf."""
+    sinks = Indices(call.sink, Int32(call.sink != 0) * 4)
+    head = work.first_merged_head() + work.splits * warps * cute.arch.lane_idx()
+    return request_index(sinks, work.first_head + head, head < work.heads, _MINUS_INFINITY)[0].bitcast(Float32)
+
+
+def meet(warps: int) -> None:
+    """A barrier for the warps that compute. They may reach it in different code."""
+    cute.arch.barrier(barrier_id=1, number_of_threads=32 * warps)
 
 
 def allocate_shared(sizes: Any, alignment: int) -> Any:
@@ -120,29 +119,3 @@ class AttentionKernel:
         return Work(
             token, part * self.heads, heads, cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
         )
-
-    def start(self, call: Call, work: Work, warp: Int32) -> Start:
-        """Wait for the kernel before, and then issue every load that needs no other, before any is used.
-
-        For a lone query these round trips to memory are most of the time.
-        """
-        lane, gathering_warp = cute.arch.lane_idx(), warp & 3
-        lists = Lists(call.first, call.extra, work.token, call.first.width, call.extra.width)
-        sinks = Indices(call.sink, Int32(call.sink != 0) * 4)
-        own_q = work.start_of(call.q) + (warp * HEAD_DIM + lane * RUN)
-        merged_head = work.first_merged_head() + work.splits * self.warps * lane
-        end_basic_block(work.heads, 2)  # so that the divisions are done while we wait
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
-
-        slot = gather.request_slot(lists, work.rank, gathering_warp)
-        lengths, position = gather.request_lengths(lists), request_position(call.rope, work.token)
-        words = [load_run(own_q + i * HEAD_DIM, RUN, warp + i < work.heads) for i in range(0, self.heads, self.warps)]
-        next_slot = gather.request_slot(lists, work.rank + work.splits, gathering_warp)
-        sink = request_index(sinks, work.first_head + merged_head, merged_head < work.heads, _MINUS_INFINITY)[0]
-        issue_loads(0)
-
-        lists, position = gather.with_lengths(lists, lengths), settle_position(call.rope, position)
-        angles = load_angles(call.rope, position, lane * RUN - FP8_DIM)
-        rows = gather.locate(lists, work.rank, gathering_warp, slot)
-        return Start(lists, rows, next_slot, words, position, angles, sink.bitcast(Float32))

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, select_
 
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, FP8_GROUPS, GROUP, HEAD_DIM, SCALE_BYTES, TILE, VALUE_BYTES
-from dsv4_cute.kernels.attention.ptx import copy_or_zero, multiply_pairs, permute_bytes
+from dsv4_cute.kernels.attention.ptx import copy_bulk_if, copy_or_zero, multiply_pairs, permute_bytes, store_shared_if
 from dsv4_cute.kernels.common.addresses import (
     Indices,
     address_from_lane,
@@ -22,6 +22,7 @@ from dsv4_cute.kernels.common.addresses import (
     words_at,
 )
 from dsv4_cute.kernels.common.integers import divide_up, split_index
+from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy
 from dsv4_cute.kernels.common.ptx.convert import e4m3_to_bf16
 from dsv4_cute.kernels.common.ptx.global_memory import load_words
 from dsv4_cute.kernels.common.ptx.shared_memory import store_shared
@@ -70,11 +71,15 @@ class Rows(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """Paged entries in registers: the scales of the lane's own entry, and its part of each pass's."""
+    """A lane's part of one pass's paged entry, in registers."""
 
-    scales: list[Int32]
-    codes: list[list[list[Int32]]]
-    turned: list[list[Int32]]
+    codes: list[list[Int32]]
+    turned: list[Int32]
+
+
+def lists_of(first: Source, extra: Source, token: Int32) -> Lists:
+    """The widths stand in for the lengths, which `request_slot` does not need."""
+    return Lists(first, extra, token, first.width, extra.width)
 
 
 def request_lengths(lists: Lists) -> list[list[Int32]]:
@@ -124,26 +129,55 @@ def locate(lists: Lists, tile: Int32, warp: Int32, requested: list[Int32]) -> Ro
     return Rows(page + Int64(entry) * VALUE_BYTES, scales, cute.arch.vote_ballot_sync(present), source.page_entries > 0)
 
 
-def _pass_rows() -> list[Int32]:
-    """For each pass, the row that this lane helps with."""
-    return [(cute.arch.lane_idx() >> 3) + i * (32 // ROW_LANES) for i in range(ROW_PASSES)]
+def _pass_row(number: int) -> Int32:
+    """The row that this lane helps with in a pass."""
+    return (cute.arch.lane_idx() >> 3) + number * (32 // ROW_LANES)
 
 
-def _passes(rows: Rows) -> list[tuple[Int32, Int64, Boolean]]:
-    """With each of those rows, the address of its values, and whether it is present."""
-    return [(row, address_from_lane(rows.values, row), rows.present >> row & 1 != 0) for row in _pass_rows()]
+def _pass(rows: Rows, number: int) -> tuple[Int32, Int64, Boolean]:
+    """That row, the address of its values, and whether it is present."""
+    row = _pass_row(number)
+    return row, address_from_lane(rows.values, row), rows.present >> row & 1 != 0
+
+
+def _copy_scales(rows: Rows, to: Int32, row_bytes: int) -> None:
+    lane = cute.arch.lane_idx()
+    present = rows.present >> lane & 1 != 0
+    copy_or_zero(to + lane * row_bytes + VALUE_BYTES, rows.scales, SCALE_BYTES, present, lane < WARP_ENTRIES)
 
 
 def copy_packed(rows: Rows, to: Int32, row_bytes: int) -> None:
     """Start copying paged entries as they are stored, each with its scales behind its values."""
-    lane = cute.arch.lane_idx()
-    start = (lane & ROW_LANES - 1) * 16
-    for row, values, present in _passes(rows):
-        for offset in range(0, VALUE_BYTES, 16 * ROW_LANES):
-            active = offset + 16 * ROW_LANES <= VALUE_BYTES or start < VALUE_BYTES - offset
+    _copy_scales(rows, to, row_bytes)
+    for row, values, present in (_pass(rows, i) for i in range(ROW_PASSES)):
+        # Every other entry starts in the middle of a line. Eight lanes stay within one line, which is one request.
+        start = (cute.arch.lane_idx() & ROW_LANES - 1) * 16 - (Int32(values) & 64)
+        for offset in range(0, VALUE_BYTES, 128):
+            active = 0 < offset <= VALUE_BYTES - 128 or is_below(start + offset, Int32(VALUE_BYTES))
             copy_or_zero(to + row * row_bytes + start + offset, values + Int64(start) + offset, 16, present, active)
-    present = rows.present >> lane & 1 != 0
-    copy_or_zero(to + lane * row_bytes + VALUE_BYTES, rows.scales, SCALE_BYTES, present, lane < WARP_ENTRIES)
+
+
+@cute.jit
+def copy_packed_by_tma(rows: Rows, to: Int32, row_bytes: cutlass.Constexpr, barrier: Int32) -> Int32:
+    """Start copying paged entries as they are stored, each with its scales behind its values.
+
+    Returns the bytes that `barrier` must expect. The scales are too short for TMA, and go by `cp.async`.
+    """
+    _copy_scales(rows, to, row_bytes)
+    for i in cutlass.range_constexpr(WARP_ENTRIES):
+        source = address_from_lane(rows.values, Int32(i))
+        copy_bulk_if(to + i * row_bytes, source, VALUE_BYTES, barrier, rows.present >> i & 1 != 0)
+    if rows.present != -1:
+        _clear_absent(rows, to, row_bytes)
+    return (cute.arch.popc(rows.present) >> 1) * VALUE_BYTES  # two lanes vote for each entry
+
+
+def _clear_absent(rows: Rows, to: Int32, row_bytes: int) -> None:
+    lane = cute.arch.lane_idx()
+    half_row = to + (lane & WARP_ENTRIES - 1) * row_bytes + (lane >> 4) * (VALUE_BYTES // 2)
+    for offset in range(0, VALUE_BYTES // 2, 16):
+        store_shared_if(half_row + offset, [Int32(0)] * 4, rows.present >> lane & 1 == 0)
+    fence_before_async_copy()
 
 
 # Below, `place(row, group)` is where this lane's 16 bytes of a row's 64 bf16 channels go.
@@ -153,29 +187,29 @@ Place = Callable[[Int32, int], Int32]
 def copy_bf16(rows: Rows, place: Place) -> None:
     """Start copying rows of a bf16 matrix."""
     start = Int64((cute.arch.lane_idx() & ROW_LANES - 1) * 16)
-    for row, values, present in _passes(rows):
+    for row, values, present in (_pass(rows, i) for i in range(ROW_PASSES)):
         for group in range(HEAD_DIM // GROUP):
             copy_or_zero(place(row, group), values + start + 2 * GROUP * group, 16, present)
 
 
-def load_paged(rows: Rows) -> Loaded:
-    """Start loading entries for `store_widened`. Nothing is read from a bf16 matrix."""
-    lane = cute.arch.lane_idx()
-    scales = load_words(words_at(rows.scales), 2, rows.paged & (rows.present >> lane & 1 != 0))
-    part, codes, turned = Int64(lane & ROW_LANES - 1), [], []
-    for _, values, present in _passes(rows):
-        pointers = [words_at(values + part * 8 + GROUP * group) for group in range(FP8_GROUPS)]
-        codes.append([load_words(pointer, 2, rows.paged & present) for pointer in pointers])
-        turned.append(load_words(words_at(values + part * 16 + FP8_DIM), 4, rows.paged & present))
-    return Loaded(scales, codes, turned)
+def load_scales(rows: Rows) -> list[Int32]:
+    """Those of this lane's own entry. Nothing is read from a bf16 matrix, here or in `load_pass`."""
+    return load_words(words_at(rows.scales), 2, rows.paged & (rows.present >> cute.arch.lane_idx() & 1 != 0))
 
 
-def store_widened(loaded: Loaded, place: Place) -> None:
-    """As bf16. The scales are powers of two, so this is exact."""
-    for row, codes, turned in zip(_pass_rows(), loaded.codes, loaded.turned, strict=True):
-        scales = [cute.arch.shuffle_sync(word, row) for word in loaded.scales]
-        for group, words in enumerate(codes):
-            scale = permute_bytes(scales[group // 4], 0x4040 + 0x0101 * (group % 4)) << 7  # twice, as bf16
-            pairs = [multiply_pairs(pair, scale, "bf16") for word in words for pair in e4m3_to_bf16(word)]
-            store_shared(place(row, group), pairs)
-        store_shared(place(row, FP8_GROUPS), turned)
+def load_pass(rows: Rows, number: int) -> Loaded:
+    _, values, present = _pass(rows, number)
+    part, wanted = Int64(cute.arch.lane_idx() & ROW_LANES - 1), rows.paged & present
+    codes = [load_words(words_at(values + part * 8 + GROUP * group), 2, wanted) for group in range(FP8_GROUPS)]
+    return Loaded(codes, load_words(words_at(values + part * 16 + FP8_DIM), 4, wanted))
+
+
+def store_widened(loaded: Loaded, own_scales: list[Int32], number: int, place: Place) -> None:
+    """A pass's entries as bf16. The scales are powers of two, so this is exact."""
+    row = _pass_row(number)
+    scales = [cute.arch.shuffle_sync(word, row) for word in own_scales]
+    for group, words in enumerate(loaded.codes):
+        scale = permute_bytes(scales[group // 4], 0x4040 + 0x0101 * (group % 4)) << 7  # twice, as bf16
+        pairs = [multiply_pairs(pair, scale, "bf16") for word in words for pair in e4m3_to_bf16(word)]
+        store_shared(place(row, group), pairs)
+    store_shared(place(row, FP8_GROUPS), loaded.turned)

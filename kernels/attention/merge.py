@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, select_
 
-from dsv4_cute.kernels.attention.base import Call, Work
+from dsv4_cute.kernels.attention.base import Call, Work, meet
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, HEAD_DIM, MAX_SPLITS
 from dsv4_cute.kernels.attention.ptx import load_from_block
 from dsv4_cute.kernels.common.norm_rope import Angles, load_angles, turn
@@ -33,7 +33,10 @@ class Partials(NamedTuple):
 def merge_and_store(
     partials: Partials, call: Call, work: Work, sinks: Float32, position: Int32, warps: Constexpr
 ) -> None:
-    """For all threads of the cluster, once each has written its partials. A warp takes a head at a time."""
+    """For the first `warps` of each block, with their partials written; any others call `stand_by`.
+
+    A warp takes a head at a time.
+    """
     lane, splits = cute.arch.lane_idx(), work.splits
     # Through a shuffle, or ptxas keeps addresses from the start of the kernel until here, and spills.
     position, first_head = (cute.arch.shuffle_sync(value, 0) for value in (position, work.first_head))
@@ -42,7 +45,7 @@ def merge_and_store(
     rows, out = partials.sums + lane * (4 * _RUN), work.start_of(call.out) + lane * _RUN
     sums, done = cute.make_rmem_tensor(_RUNS * _RUN, Float32), Int32(0)
     if splits == 1:  # the same arithmetic, at a fifth of the instructions
-        cute.arch.sync_threads()
+        meet(warps)
         for head in cutlass.range(work.first_merged_head(), work.heads, warps, unroll=2):
             own = _alone(partials, head, rows + head * PARTIAL_ROW_BYTES, cute.arch.shuffle_sync(sinks, done))
             _store_head(out + head * HEAD_DIM, own, angles)
@@ -60,6 +63,15 @@ def merge_and_store(
         # A block's shared memory must last while others read it.
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
+
+
+@cute.jit
+def stand_by(work: Work) -> None:
+    """Pass the merge's two barriers of the cluster."""
+    if work.splits > 1:
+        for _ in cutlass.range_constexpr(2):
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
 
 
 def _normalizer(total: Float32, reference: Float32, sink: Float32) -> Float32:

@@ -53,3 +53,10 @@ def store_shared_if(address: Int32, values: Sequence[Any], valid: Boolean) -> No
     suffix, words = vector_operands(2, len(values))
     text = f"{{.reg .pred p; setp.ne.b32 p, $1, 0; @p st.shared{suffix} [$0], {words};}}"
     effect(text, address, Int32(valid), *values)
+
+
+def copy_bulk_if(to: Int32, source: Int64, count: int, barrier: Int32, valid: Boolean) -> None:
+    """For a whole warp: if `valid`, have TMA copy `count` bytes, once, and count them on `barrier`."""
+    copy = f"cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], {count}, [$2];"
+    text = f"{{.reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $3, 0, p; @p {copy}}}"
+    effect(text, to, source, barrier, Int32(valid))

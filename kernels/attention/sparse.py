@@ -2,7 +2,7 @@
 
 A cluster takes 8 or 16 heads of one query, and its blocks take that query's tiles of 64 entries in turn. For a tile:
 
-    gather   warp w copies entries [16 w, 16 w + 16) to a stage, a tile ahead
+    gather   warp 4 + w copies entries [16 w, 16 w + 16) to a stage, a tile ahead of the others
     logits   warp w: those entries (16 x 512) times the queries (512 x heads)
     softmax  the warps agree on a reference for each head, and pass their weights through shared memory
     sums     warp w: channels [128 w, 128 w + 128) of all 64 entries, transposed, times the weights (64 x heads)
@@ -17,6 +17,7 @@ With `widened` the stage holds bf16, which serves bf16 matrices, and there is ro
 In the comments, lane (g, t) is lane 4 g + t.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -25,10 +26,18 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Constexpr, Float16, Float32, Int32, const_expr, select_
 
 from dsv4_cute.kernels.attention import gather
-from dsv4_cute.kernels.attention.base import AttentionKernel, Call, allocate_shared
-from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Lists, Rows
+from dsv4_cute.kernels.attention.base import (
+    AttentionKernel,
+    Call,
+    Work,
+    allocate_shared,
+    meet,
+    request_sinks,
+    wait_for_inputs,
+)
+from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Rows
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, FP8_GROUPS, GROUP, HEAD_DIM, TILE, VALUE_BYTES
-from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, merge_and_store
+from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, merge_and_store, stand_by
 from dsv4_cute.kernels.attention.ptx import (
     load_matrices_transposed,
     multiply_pairs,
@@ -38,8 +47,9 @@ from dsv4_cute.kernels.attention.ptx import (
 )
 from dsv4_cute.kernels.attention.queries import in_two_parts, prepare_query
 from dsv4_cute.kernels.common.addresses import issue_loads
-from dsv4_cute.kernels.common.norm_rope import RUN, Angles
-from dsv4_cute.kernels.common.ptx.barriers import any_in_block
+from dsv4_cute.kernels.common.norm_rope import RUN, Angles, load_angles, request_position, settle_position
+from dsv4_cute.kernels.common.pipeline import Pipeline, barrier_at
+from dsv4_cute.kernels.common.ptx.async_copy import hold_until_copies_arrive, wait_for_copies
 from dsv4_cute.kernels.common.ptx.convert import e4m3_to_fp16, pack_pair
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
 from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
@@ -47,6 +57,7 @@ from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, store_shared
 from dsv4_cute.kernels.common.reduce import fold
 from dsv4_cute.kernels.common.softmax import LOWEST, exp2, larger, max_across, sum_across
+from dsv4_cute.kernels.common.vectors import load_run
 
 WARPS = TILE // WARP_ENTRIES
 GROUPS = HEAD_DIM // GROUP
@@ -55,6 +66,11 @@ SMALLEST_SCALE = 2.0**-22  # that `store_kv` writes. Smaller ones count as this 
 # Rows in shared memory are an odd number of 16 bytes long, so that the eight of an `ldmatrix` meet in no bank.
 QUERY_ROW_BYTES = 2 * (HEAD_DIM + GROUP) + 16  # a ninth group holds the low parts of the turned channels
 WEIGHT_ROW_BYTES = 2 * TILE + 16
+GATHERING_REGISTERS, COMPUTING_REGISTERS = 56, 200
+SIDE_BY_SIDE = {
+    1: [(0, 1, 2), (3, 4, 5), (6, 7, 8)],
+    2: [(0, 1), (2, 3), (4, 5), (6, 7, 8)],
+}  # groups, by octets of heads
 ENTRY_LANE_BITS = 4, 8, 16  # lanes that differ in these have other entries of the same heads
 
 
@@ -70,6 +86,8 @@ class Shared(NamedTuple):
     maxima: Any  # (head, warp)
     references: Any
     totals: Any  # (head, warp)
+    present: Any  # (stage, warp): a bit for each entry
+    barriers: Any
 
 
 class Running(NamedTuple):
@@ -95,40 +113,113 @@ def _pack_accumulators(values: list[Float32], dtype: Any) -> list[Int32]:
 
 
 class SparseAttention(AttentionKernel):
-    warps, blocks_per_sm = WARPS, 2
+    warps, blocks_per_sm = 2 * WARPS, 2
 
-    def __init__(self, heads: int, widened: bool) -> None:
-        self.heads, self.widened = heads, widened
+    def __init__(self, heads: int, widened: bool, tma: bool) -> None:
+        self.heads, self.widened, self.tma = heads, widened, tma
+        self.stages = 1 if widened else 2
         self.octets = heads // 8
         self.fp8_groups = 0 if widened else FP8_GROUPS
         self.group_bytes = 2 * GROUP if widened else GROUP  # from one group of a row to the next
         self.row_bytes = (2 * HEAD_DIM if widened else VALUE_BYTES) + 16  # an FP8 row's scales lie in its padding
         self.stage_bytes = TILE * self.row_bytes
         # Shared memory's bandwidth is the limit, so the queries stay in registers as far as there is room.
-        self.held_groups = GROUPS + 1 if heads == 8 else 0 if widened else 3
+        self.held_groups = GROUPS + 1 if heads == 8 else 1
 
     @cute.kernel
     def kernel(self, call: Call) -> None:
-        shared, running, work = self.shared_memory(), self.start_softmax(), self.find_work(call)
-        warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
-        start = self.start(call, work, warp)
-        present = self.fetch(start.rows, shared.stages, warp)
-        issue_loads(1)  # the first tile travels while the queries are prepared
-        self.stage_queries(call, shared, start.query_words, start.angles, warp)
+        shared, work = self.shared_memory(), self.find_work(call)
+        thread = cute.arch.thread_idx()[0]
+        warp = cute.arch.make_warp_uniform(thread >> 5)
+        if thread < self.stages:
+            self.pipeline(shared).initialize(thread, WARPS, WARPS)
+        cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
+        if warp >= WARPS:
+            cute.arch.setmaxregister_decrease(GATHERING_REGISTERS)
+            self.gather_tiles(call, shared, work, warp - WARPS)
+        else:
+            cute.arch.setmaxregister_increase(COMPUTING_REGISTERS)
+            self.compute(call, shared, work, warp)
 
-        self.attend_to_tiles(shared, running, start.lists, present, start.next_slot, warp)
+    def pipeline(self, shared: Shared) -> Pipeline:
+        return Pipeline(self.stages, lambda i: barrier_at(shared.barriers + 8 * i))
 
-        # The stages are spent, and take the partial sums.
-        cute.arch.cp_async_wait_group(0)
-        cute.arch.sync_threads()
+    @cute.jit
+    def gather_tiles(self, call: Call, shared: Shared, work: Work, warp: Int32) -> None:
+        """These warps do nothing else, because a warp stalls while its copies are issued."""
+        wait_for_inputs(work)
+        lists = gather.lists_of(call.first, call.extra, work.token)
+        slot, lengths = gather.request_slot(lists, work.rank, warp), gather.request_lengths(lists)
+        issue_loads(0)
+        lists = gather.with_lengths(lists, lengths)
+        count = Int32(0)
+        for tile in cutlass.range(work.rank, gather.count_tiles(lists), work.splits, unroll=1):
+            rows = gather.locate(lists, tile, warp, slot)
+            slot = gather.request_slot(lists, tile + work.splits, warp)
+            self.fill_stage(shared, rows, count, warp)
+            count += 1
+        wait_for_copies()
+        stand_by(work)
+
+    def fill_stage(self, shared: Shared, rows: Rows, count: Int32, warp: Int32) -> None:
+        pipeline = self.pipeline(shared)
+        stage, phase = pipeline.place(count)
+        to = shared.stages + stage * self.stage_bytes + warp * (WARP_ENTRIES * self.row_bytes)
+        full, tma_bytes = Int32(pipeline.full(stage).toint()), Int32(0)
+        pipeline.wait_empty(stage, phase)
+        if self.widened:
+            self.fill_as_bf16(rows, to)
+        elif self.tma:
+            tma_bytes = gather.copy_packed_by_tma(rows, to, self.row_bytes, full)
+        else:
+            gather.copy_packed(rows, to, self.row_bytes)
+        store_shared(shared.present + (stage * WARPS + warp) * 4, [rows.present])
+        hold_until_copies_arrive(full)
+        pipeline.publish(stage, tma_bytes)
+
+    @cute.jit
+    def fill_as_bf16(self, rows: Rows, to: Int32) -> None:
+        place = self.place_in(to)
+        if rows.paged:
+            scales = gather.load_scales(rows)
+            for i in cutlass.range_constexpr(gather.ROW_PASSES):  # one at a time: these warps have few registers
+                gather.store_widened(gather.load_pass(rows, i), scales, i, place)
+                issue_loads(10 + i)
+        else:
+            gather.copy_bf16(rows, place)
+
+    def place_in(self, rows: Int32) -> gather.Place:
+        return lambda row, group: rows + row * self.row_bytes + (cute.arch.lane_idx() & 7) * 16 + group * 2 * GROUP
+
+    def compute(self, call: Call, shared: Shared, work: Work, warp: Int32) -> None:
+        lane = cute.arch.lane_idx()
+        wait_for_inputs(work)
+        position, own_q = (
+            request_position(call.rope, work.token),
+            work.start_of(call.q) + (warp * HEAD_DIM + lane * RUN),
+        )
+        words = [load_run(own_q + i * HEAD_DIM, RUN, warp + i < work.heads) for i in range(0, self.heads, WARPS)]
+        lists = gather.lists_of(call.first, call.extra, work.token)
+        lengths, sinks = gather.request_lengths(lists), request_sinks(call, work, WARPS)
+        issue_loads(1)
+        position = settle_position(call.rope, position)
+        angles = load_angles(call.rope, position, lane * RUN - FP8_DIM)
+        issue_loads(2)
+        self.stage_queries(call, shared, words, angles, warp)
+        meet(WARPS)
+
+        running = self.start_softmax()
+        self.attend_to_tiles(shared, running, work, gather.count_tiles(gather.with_lengths(lists, lengths)), warp)
+
+        meet(WARPS)  # the stages are spent, and take the partial sums
         partials = Partials(shared.stages, shared.references, shared.totals)
         self.write_partials(partials, running, warp)
-        merge_and_store(partials, call, work, start.sinks, start.position, WARPS)
+        merge_and_store(partials, call, work, sinks, position, WARPS)
 
     def shared_memory(self) -> Shared:
         sizes = Shared(
-            stages=self.stage_bytes * (1 if self.widened else 2),
+            stages=self.stage_bytes * self.stages,
             queries=self.heads * QUERY_ROW_BYTES,
             weights=self.heads * WEIGHT_ROW_BYTES,
             scaled_weights=self.heads * WEIGHT_ROW_BYTES,
@@ -137,6 +228,8 @@ class SparseAttention(AttentionKernel):
             maxima=4 * self.heads * WARPS,
             references=4 * self.heads,
             totals=4 * self.heads * WARPS,
+            present=4 * WARPS * self.stages,
+            barriers=16 * self.stages,
         )
         return allocate_shared(sizes, 128)
 
@@ -164,54 +257,21 @@ class SparseAttention(AttentionKernel):
             store_shared_if(shared.factors + 4 * head, [query.factor], lane == 0)
 
     @cute.jit
-    def fetch(self, rows: Rows, stage: Int32, warp: Int32) -> Int32:
-        """Start filling this warp's rows of a stage. Returns which of them are present."""
-        to = stage + warp * (WARP_ENTRIES * self.row_bytes)
-        if const_expr(self.widened):
-            place = self.place_in(to)
-            if rows.paged:
-                gather.store_widened(gather.load_paged(rows), place)
-            else:
-                gather.copy_bf16(rows, place)
-        else:
-            gather.copy_packed(rows, to, self.row_bytes)
-        cute.arch.cp_async_commit_group()
-        return rows.present
-
-    def place_in(self, rows: Int32) -> gather.Place:
-        return lambda row, group: rows + row * self.row_bytes + (cute.arch.lane_idx() & 7) * 16 + group * 2 * GROUP
-
-    @cute.jit
-    def attend_to_tiles(
-        self, shared: Shared, running: Running, lists: Lists, present: Int32, slot: list[Int32], warp: Int32
-    ) -> None:
-        """The first tile is on its way, with `present`, and `slot` is requested for the second."""
-        splits, rank = cute.arch.block_in_cluster_dim()[0], cute.arch.block_idx_in_cluster()
+    def attend_to_tiles(self, shared: Shared, running: Running, work: Work, tiles: Int32, warp: Int32) -> None:
         held = [self.load_queries(shared, group) for group in range(self.held_groups)]
         factors = [load_shared(shared.factors + 4 * head, 2, Float32) for head in self.own_heads()]
-        tiles, stage = gather.count_tiles(lists), shared.stages
-        for tile in cutlass.range(rank, tiles, splits, unroll=1):
-            # Past this barrier no warp still reads the tile before. A tile of nothing but padding is passed over.
-            wanted = any_in_block(present != 0)
-            now, now_present = stage, present
-            if const_expr(not self.widened):
-                stage = 2 * shared.stages + self.stage_bytes - stage
-                if tile + splits < tiles:
-                    present = self.fetch(gather.locate(lists, tile + splits, warp, slot), stage, warp)
-                    slot = gather.request_slot(lists, tile + 2 * splits, warp)
-                else:
-                    cute.arch.cp_async_commit_group()
-            cute.arch.cp_async_wait_group(0 if self.widened else 1)
-            cute.arch.sync_warp()
-            if wanted:
-                self.weigh_entries(shared, running, now, now_present, held, factors, warp)
-                cute.arch.sync_threads()
-                self.add_entries(shared, running, now, warp)
-            if const_expr(self.widened):
-                if tile + splits < tiles:
-                    cute.arch.sync_threads()
-                    present = self.fetch(gather.locate(lists, tile + splits, warp, slot), stage, warp)
-                    slot = gather.request_slot(lists, tile + 2 * splits, warp)
+        count = Int32(0)
+        for _ in cutlass.range(work.rank, tiles, work.splits, unroll=1):
+            stage, phase = self.pipeline(shared).place(count)
+            self.pipeline(shared).wait_full(stage, phase)
+            rows, masks = shared.stages + stage * self.stage_bytes, shared.present + stage * (4 * WARPS)
+            present, every = load_shared(masks + 4 * warp, 1)[0], load_shared(masks, WARPS)
+            if every[0] | every[1] | every[2] | every[3] != 0:  # a tile of nothing but padding is passed over
+                self.weigh_entries(shared, running, rows, present, held, factors, warp)
+                meet(WARPS)
+                self.add_entries(shared, running, rows, warp)
+            self.pipeline(shared).release(stage)
+            count += 1
 
     def own_heads(self) -> list[Int32]:
         """The first of this lane's two heads, in each eight."""
@@ -228,24 +288,33 @@ class SparseAttention(AttentionKernel):
             return stage + ((lane & 7) + (lane >> 4) * 8) * self.row_bytes + (lane & 8) * 2
         return stage + (lane & 15) * self.row_bytes + (lane >> 4) * 16
 
+    def load_entries(self, rows: Int32, group: int) -> list[Any]:
+        """A group's four A operands."""
+        start = rows + group * self.group_bytes
+        if group >= self.fp8_groups:
+            return [load_matrices(start + offset) for offset in range(0, 2 * GROUP, 32)]
+        halves = [e4m3_to_fp16(word) for offset in (0, 32) for word in load_matrices(start + offset)]
+        return [(up[0], low[0], up[1], low[1]) for up, low in zip(halves[::2], halves[1::2], strict=True)]
+
     def products(self, shared: Shared, rows: Int32, held: list[Any], scales: list[Any]) -> list[list[Float32]]:
-        """For each eight heads, the accumulators of this warp's entries times the queries."""
+        """For each eight heads, the accumulators of this warp's entries times the queries.
+
+        An MMA takes four times as long to finish as to issue, so several groups' chains of them go side by side.
+        """
         totals = [[Float32(0)] * 4 for _ in range(self.octets)]
-        for group in range(GROUPS + 1):
-            start, is_fp8 = rows + group * self.group_bytes, group < self.fp8_groups
-            if group == GROUPS // 2:  # or ptxas starts all the loads at once, and spills
-                end_basic_block(rows, 0)
-            if is_fp8:
-                halves = [e4m3_to_fp16(word) for offset in (0, 32) for word in load_matrices(start + offset)]
-                entries = [(up[0], low[0], up[1], low[1]) for up, low in zip(halves[::2], halves[1::2], strict=True)]
-            elif group < GROUPS:  # the queries' low parts meet the last group again
-                entries = [tuple(load_matrices(start + offset)) for offset in range(0, 2 * GROUP, 32)]
-            for octet, queries in enumerate(held[group] if group < len(held) else self.load_queries(shared, group)):
-                parts = [Float32(0)] * 4
-                for i, a in enumerate(entries):
-                    parts = (mma_sync_fp16 if is_fp8 else mma_sync)(parts, a, queries[2 * i : 2 * i + 2])
-                for i, part in enumerate(parts):
-                    totals[octet][i] = multiply_add(part, scales[i // 2][group] if is_fp8 else 1.0, totals[octet][i])
+        for groups in SIDE_BY_SIDE[self.octets]:
+            entries = {group: self.load_entries(rows, group) for group in groups if group < GROUPS}
+            queries = {
+                group: held[group] if group < len(held) else self.load_queries(shared, group) for group in groups
+            }
+            parts = {(group, octet): [Float32(0)] * 4 for group in groups for octet in range(self.octets)}
+            for k, (group, octet) in itertools.product(range(GROUP // 16), list(parts)):
+                mma, a = mma_sync_fp16 if group < self.fp8_groups else mma_sync, entries[min(group, GROUPS - 1)][k]
+                parts[group, octet] = mma(parts[group, octet], a, queries[group][octet][2 * k : 2 * k + 2])
+            for (group, octet), four in parts.items():
+                for i, part in enumerate(four):
+                    scale = scales[i // 2][group] if group < self.fp8_groups else 1.0
+                    totals[octet][i] = multiply_add(part, scale, totals[octet][i])
         return totals
 
     def weigh_entries(
@@ -268,7 +337,7 @@ class SparseAttention(AttentionKernel):
             scales = [[_scale(pair[group // 4], group % 4) for group in range(FP8_GROUPS)] for pair in words]
             largest = [fold(larger, [*each, SMALLEST_SCALE]) for each in scales]
             lifts = [Float32((scale.bitcast(Int32) >> 23) - (127 + HEADROOM)) for scale in largest]
-            store_two_matrices_transposed(shared.ratios + column, list(map(self.ratios, words, largest)))
+            ratios = list(map(self.ratios, words, largest))
 
         logits = []
         products = self.products(shared, self.matrix_rows(own_rows), held, scales)
@@ -279,7 +348,9 @@ class SparseAttention(AttentionKernel):
             for i in range(2):
                 highest = max_across(larger(logits[-1][i] + lifts[0], logits[-1][2 + i] + lifts[1]), ENTRY_LANE_BITS)
                 store_shared_if(shared.maxima + ((head + i) * WARPS + warp) * 4, [highest], lane < 4)
-        cute.arch.sync_threads()
+        meet(WARPS)  # after which, too, no warp still reads the weights of the tile before
+        if not self.widened:
+            store_two_matrices_transposed(shared.ratios + column, ratios)
 
         for octet, head in enumerate(self.own_heads()):
             for i in range(2):
@@ -327,11 +398,12 @@ class SparseAttention(AttentionKernel):
         else:
             weights, ratios = self.load_weights(shared.scaled_weights), shared.ratios + 2 * warp * WEIGHT_ROW_BYTES
             self.add_fp8_group(running.sums, 0, rows, weights, ratios)
-            end_basic_block(warp, 1)  # or every warp steps through both branches
             if warp < WARPS - 1:
                 self.add_fp8_group(running.sums, 1, rows, weights, ratios)
             else:
-                self.add_bf16_group(running.sums, 1, rows, self.load_weights(shared.weights))
+                weights = self.load_weights(shared.weights)
+                end_basic_block(warp, 1)  # or both branches become one predicated run, which every warp steps through
+                self.add_bf16_group(running.sums, 1, rows, weights)
 
     def add_bf16_group(self, sums: cute.Tensor, group: Constexpr, rows: Int32, weights: list[list[Int32]]) -> None:
         """Rows g and g + 8 of the accumulators are channels g and g + 8 of 16."""

@@ -11,6 +11,7 @@ the 128-byte swizzle. In the comments, lane (g, t) is lane 4 g + t.
 """
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import cutlass
@@ -19,23 +20,40 @@ from cutlass import BFloat16, Float32, Int32, select_
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from dsv4_cute.kernels.attention import gather
-from dsv4_cute.kernels.attention.base import AttentionKernel, Call, Work, allocate_shared
+from dsv4_cute.kernels.attention.base import (
+    AttentionKernel,
+    Call,
+    Work,
+    allocate_shared,
+    meet,
+    request_sinks,
+    wait_for_inputs,
+)
 from dsv4_cute.kernels.attention.gather import WARP_ENTRIES, Lists, Loaded, Rows
-from dsv4_cute.kernels.attention.geometry import FP8_DIM, GROUP, HEAD_DIM, TILE
+from dsv4_cute.kernels.attention.geometry import GROUP, HEAD_DIM, TILE
 from dsv4_cute.kernels.attention.merge import PARTIAL_ROW_BYTES, Partials, merge_and_store
-from dsv4_cute.kernels.attention.ptx import store_shared_if
-from dsv4_cute.kernels.attention.queries import in_two_parts, prepare_query
+from dsv4_cute.kernels.attention.queries import in_two_parts
 from dsv4_cute.kernels.common.addresses import issue_loads
-from dsv4_cute.kernels.common.norm_rope import RUN, Angles
+from dsv4_cute.kernels.common.norm_rope import (
+    RUN,
+    Angles,
+    inverse_root,
+    lanes_sum,
+    load_angles,
+    request_position,
+    settle_position,
+    sum_of_squares,
+    turn,
+)
 from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy, wait_for_copies
 from dsv4_cute.kernels.common.ptx.convert import pack_pair
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
-from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
 from dsv4_cute.kernels.common.reduce import fold
-from dsv4_cute.kernels.common.softmax import LOWEST, exp2, larger, max_across
+from dsv4_cute.kernels.common.softmax import LOG2_E, LOWEST, exp2, larger, max_across
+from dsv4_cute.kernels.common.vectors import load_run, widen
 
-HEADS = 64
+HEADS, WARPS = 64, 8
 HALF = HEAD_DIM // 2
 GROUPS = HEAD_DIM // GROUP
 PANEL_BYTES = 64 * GROUP * 2
@@ -52,14 +70,49 @@ class Shared(NamedTuple):
     weights: Any  # from each thread of warpgroup 0 to the same thread of warpgroup 1, as are the next
     corrections: Any  # what the sums of a thread's two heads are multiplied by, as their references rise
     present: Any  # for each stage, a word for each 16 entries
-    factors: Any  # see `Query`
+    factors: Any  # for each head, from a product to a logit in base 2: the scale, and the query's norm
     references: Any
     totals: Any
 
 
-def _meet() -> None:
-    """A barrier for both warpgroups, which reach it in different code."""
-    cute.arch.barrier(barrier_id=1, number_of_threads=2 * WARPGROUP)
+class Tile(NamedTuple):
+    """A warp's entries of a tile, on their way to registers if they are paged."""
+
+    rows: Rows
+    scales: list[Int32]
+    passes: list[Loaded]
+
+
+def _load_tile(rows: Rows) -> Tile:
+    return Tile(rows, gather.load_scales(rows), [gather.load_pass(rows, i) for i in range(gather.ROW_PASSES)])
+
+
+def _widen_and_reload(tile: Tile, next_rows: Rows, place: gather.Place) -> Tile:
+    """A pass at a time. What L1 keeps beside shared memory cannot hold a whole tile's loads, which would stall."""
+    scales, passes = gather.load_scales(next_rows), []
+    for i, loaded in enumerate(tile.passes):
+        gather.store_widened(loaded, tile.scales, i, place)
+        passes.append(gather.load_pass(next_rows, i))
+        issue_loads(10 + i)
+    return Tile(next_rows, scales, passes)
+
+
+def _load_query(call: Call, work: Work) -> list[list[Int32]]:
+    """Four threads share a head, and each has RUN channels of every panel. Heads past the last are zeros."""
+    thread = cute.arch.thread_idx()[0]
+    own = work.start_of(call.q) + ((thread >> 2) * HEAD_DIM + (thread & 3) * RUN)
+    return [load_run(own + GROUP * panel, RUN, thread >> 2 < work.heads) for panel in range(GROUPS)]
+
+
+def _stage_query(call: Call, shared: Shared, panels: list[list[Int32]], angles: Angles) -> None:
+    thread = cute.arch.thread_idx()[0]
+    for panel, words in enumerate([*panels[:-1], *in_two_parts(turn(widen(panels[-1], BFloat16), angles))]):
+        for half in range(2):
+            at = shared.queries + panel * PANEL_BYTES + _in_panel(thread >> 2, (thread & 3) * 2 + half)
+            store_shared(at, words[4 * half : 4 * half + 4])
+    squares = lanes_sum(fold(operator.add, [sum_of_squares(widen(words, BFloat16), 1) for words in panels]), 4)
+    norm = Float32(select_(call.eps > 0, inverse_root(multiply_add(squares, 1 / HEAD_DIM, call.eps)), Float32(1)))
+    store_shared(shared.factors + (thread >> 2) * 4, [norm * (call.scale * LOG2_E)])
 
 
 def _in_panel(row: Int32, chunk: Int32) -> Int32:
@@ -125,29 +178,40 @@ def _mailbox(shared: Shared) -> tuple[list[Int32], Int32]:
 
 
 class SparseAttention(AttentionKernel):
-    heads, warps, blocks_per_sm = HEADS, 8, 1
+    heads, warps, blocks_per_sm = HEADS, WARPS, 1
 
     @cute.kernel
     def kernel(self, call: Call) -> None:
         shared, work = self.shared_memory(), self.find_work(call)
         warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
-        start = self.start(call, work, warp)
-        rows = Rows(start.rows.values, start.rows.scales, start.rows.present * Int32(warp >= 4), start.rows.paged)
-        loaded = gather.load_paged(rows)
-        issue_loads(1)  # the first tile travels while the queries are prepared
-        self.stage_queries(call, shared, start.query_words, start.angles, warp)
+        wait_for_inputs(work)
+
+        # Two rounds of loads: all that needs no other value, and then the angles and the first tile.
+        lists = gather.lists_of(call.first, call.extra, work.token)
+        slot, lengths = gather.request_slot(lists, work.rank, warp & 3), gather.request_lengths(lists)
+        next_slot, position = (
+            gather.request_slot(lists, work.rank + work.splits, warp & 3),
+            request_position(call.rope, work.token),
+        )
+        sinks, query = request_sinks(call, work, WARPS), _load_query(call, work)
+        issue_loads(0)
+        lists, position = gather.with_lengths(lists, lengths), settle_position(call.rope, position)
+        angles = load_angles(call.rope, position, (cute.arch.lane_idx() & 3) * RUN)
+        rows = gather.locate(lists, work.rank, warp & 3, slot)
+        tile = _load_tile(Rows(rows.values, rows.scales, rows.present * Int32(warp >= 4), rows.paged))
+        issue_loads(1)
+        _stage_query(call, shared, query, angles)
 
         sums = cute.make_rmem_tensor(HALF // 2, Float32)
         if warp < 4:
-            self.weigh_and_add(shared, sums, work, gather.count_tiles(start.lists))
+            self.weigh_and_add(shared, sums, work, gather.count_tiles(lists))
         else:
-            self.fill_stage(shared, Int32(0), rows, loaded, warp - 4)
-            self.gather_and_add(shared, sums, work, start.lists, start.next_slot, warp - 4)
+            self.gather_and_add(shared, sums, work, lists, tile, next_slot, warp - 4)
 
-        cute.arch.sync_threads()
+        meet(WARPS)
         self.write_sums(shared.stages, sums, warp)
         partials = Partials(shared.stages, shared.references, shared.totals)
-        merge_and_store(partials, call, work, start.sinks, start.position, self.warps)
+        merge_and_store(partials, call, work, sinks, position, WARPS)
 
     def shared_memory(self) -> Shared:
         sizes = Shared(
@@ -163,20 +227,6 @@ class SparseAttention(AttentionKernel):
         assert sizes.stages + sizes.queries >= HEADS * PARTIAL_ROW_BYTES
         return allocate_shared(sizes, 1024)
 
-    def stage_queries(self, call: Call, shared: Shared, heads: list[list[Int32]], angles: Angles, warp: Int32) -> None:
-        lane = cute.arch.lane_idx()
-        for i, words in enumerate(heads):
-            if i == len(heads) // 2:  # or ptxas interleaves all the heads, and spills
-                end_basic_block(warp, 0)
-            query, head = prepare_query(words, angles, call.scale, call.eps), warp + i * self.warps
-            pairs, low_pairs = in_two_parts(query.values)
-            for half in range(2):
-                at = shared.queries + (lane >> 2) * PANEL_BYTES + _in_panel(head, (lane & 3) * 2 + half)
-                store_shared(at, pairs[4 * half : 4 * half + 4])
-                store_shared_if(at + PANEL_BYTES, low_pairs[4 * half : 4 * half + 4], lane * RUN >= FP8_DIM)
-            store_shared_if(shared.factors + 4 * head, [query.factor], lane == 0)
-        fence_before_async_copy()
-
     @cute.jit
     def weigh_and_add(self, shared: Shared, sums: cute.Tensor, work: Work, tiles: Int32) -> None:
         """Warpgroup 0. A thread's totals are over its own entries of each tile."""
@@ -185,12 +235,13 @@ class SparseAttention(AttentionKernel):
         totals.fill(0.0)
         sums.fill(0.0)
         stage = Int32(0)
+        fence_before_async_copy()  # for the queries
         for _ in cutlass.range(work.rank, tiles, work.splits, unroll=1):
-            _meet()
+            meet(WARPS)
             panels = shared.stages + stage * STAGE_BYTES
             logits = self.logits(shared, stage, panels)
             corrections, weights = self.softmax(shared, logits, references, totals)
-            _meet()
+            meet(WARPS)
             _add_entries(sums, corrections, weights, panels)
             stage ^= 1
         heads, lane = _own_heads(), cute.arch.lane_idx()
@@ -224,44 +275,48 @@ class SparseAttention(AttentionKernel):
             store_shared(at, words[4 * i : 4 * i + 4])
         store_shared(corrections_at, corrections)
         for half in range(2):
-            added = fold(lambda a, b: a + b, [weights[i] for i in own[half]])
+            added = fold(operator.add, [weights[i] for i in own[half]])
             totals[half] = multiply_add(totals[half], corrections[half], added)
         return corrections, words
 
     @cute.jit
     def gather_and_add(
-        self, shared: Shared, sums: cute.Tensor, work: Work, lists: Lists, slot: list[Int32], warp: Int32
+        self, shared: Shared, sums: cute.Tensor, work: Work, lists: Lists, tile: Tile, slot: list[Int32], warp: Int32
     ) -> None:
-        """Warpgroup 1. The first tile is in its stage, and `slot` is requested for the second."""
-        rows = gather.locate(lists, work.rank + work.splits, warp, slot)
-        slot = gather.request_slot(lists, work.rank + 2 * work.splits, warp)
-        loaded = gather.load_paged(rows)
+        """Warpgroup 1. `tile` is the first, and `slot` is requested for the second.
+
+        The first pass of the loop only fills a stage, so that the code for that is there once.
+        """
         sums.fill(0.0)
-        tiles, stage = gather.count_tiles(lists), Int32(0)
-        for tile in cutlass.range(work.rank, tiles, work.splits, unroll=1):
-            _meet()
-            if tile + work.splits < tiles:
-                self.fill_stage(shared, stage ^ 1, rows, loaded, warp)
-            rows = gather.locate(lists, tile + 2 * work.splits, warp, slot)
-            slot = gather.request_slot(lists, tile + 3 * work.splits, warp)
-            loaded = gather.load_paged(rows)
-            _meet()
-            weights_at, corrections_at = _mailbox(shared)
-            corrections = load_shared(corrections_at, 2, Float32)
-            weights = [word for at in weights_at for word in load_shared(at, 4)]
-            _add_entries(sums, corrections, weights, shared.stages + stage * STAGE_BYTES + STAGE_BYTES // 2)
+        tiles, stage = gather.count_tiles(lists), Int32(1)
+        for number in cutlass.range(work.rank - work.splits, tiles, work.splits, unroll=1):
+            if number + work.splits < tiles:
+                rows = gather.locate(lists, number + 2 * work.splits, warp, slot)
+                slot = gather.request_slot(lists, number + 3 * work.splits, warp)
+                tile = self.fill_stage(shared, stage ^ 1, tile, rows, warp)
+            if number >= 0:
+                meet(WARPS)
+                weights_at, corrections_at = _mailbox(shared)
+                corrections = load_shared(corrections_at, 2, Float32)
+                weights = [word for at in weights_at for word in load_shared(at, 4)]
+                _add_entries(sums, corrections, weights, shared.stages + stage * STAGE_BYTES + STAGE_BYTES // 2)
+            if number + work.splits < tiles:
+                fence_before_async_copy()  # it also waits for this thread's loads, so it comes as late as it can
+                meet(WARPS)
             stage ^= 1
 
     @cute.jit
-    def fill_stage(self, shared: Shared, stage: Int32, rows: Rows, loaded: Loaded, warp: Int32) -> None:
+    def fill_stage(self, shared: Shared, stage: Int32, tile: Tile, next_rows: Rows, warp: Int32) -> Tile:
+        """Returns the next tile, which is on its way."""
         place = self.place_in(shared.stages + stage * STAGE_BYTES + warp * (WARP_ENTRIES * 2 * GROUP))
-        if rows.paged:
-            gather.store_widened(loaded, place)
+        store_shared(shared.present + 16 * stage + 4 * warp, [tile.rows.present])
+        if tile.rows.paged:
+            tile = _widen_and_reload(tile, next_rows, place)
         else:
-            gather.copy_bf16(rows, place)
+            gather.copy_bf16(tile.rows, place)
+            tile = _load_tile(next_rows)
             wait_for_copies()
-        store_shared(shared.present + 16 * stage + 4 * warp, [rows.present])
-        fence_before_async_copy()
+        return tile
 
     def place_in(self, rows: Int32) -> gather.Place:
         return lambda row, group: rows + _in_panel(row, cute.arch.lane_idx() & 7) + group * PANEL_BYTES

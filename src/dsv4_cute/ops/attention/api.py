@@ -27,6 +27,7 @@ from dsv4_cute.ops.common.operands import (
 from dsv4_cute.ops.common.rows import check_number
 from dsv4_cute.ops.common.transform import Transform, check_norm, check_rope
 
+TMA = True
 MAX_WIDTH = 16384
 MAX_QUERIES = 2**24
 _NO_SOURCE = (0,) * 10
@@ -169,7 +170,9 @@ def _kernel(wgmma: bool, heads: int, matrices: bool) -> tuple[KernelSpec, int]:
     if wgmma and heads > 32:
         return kernel_spec("attention.sparse_sm90.SparseAttention"), 64
     block_heads = 8 if heads == 8 and not matrices else 16
-    return kernel_spec("attention.sparse.SparseAttention", heads=block_heads, widened=matrices), block_heads
+    return kernel_spec(
+        "attention.sparse.SparseAttention", heads=block_heads, widened=matrices, tma=TMA and not matrices
+    ), block_heads
 
 
 @functools.lru_cache(maxsize=4096)
@@ -180,7 +183,7 @@ def plan_attention(gpu: Gpu, wgmma: bool, tokens: int, heads: int, tiles: int, m
     clusters, room = tokens * -(-heads // block_heads), gpu.sms * blocks_per_sm
     # A cluster lies within one GPC, so large ones leave SMs unused; and only a large Hopper is sure to hold one of 16.
     largest = MAX_SPLITS if gpu.arch == "sm_90a" and gpu.sms > 112 else 8
-    most = max(1, min(room // clusters, 2 * blocks_per_sm), min(room * 3 // 4 // clusters, largest))
+    most = max(1, min(room // clusters, 2), min(room * 3 // 4 // clusters, largest))
     rounds = max(1, -(-tiles // most))
     return Plan(spec, max(1, -(-tiles // rounds)))
 
