@@ -12,10 +12,7 @@ from dsv4_cute.kernels.attention.geometry import HEAD_DIM
 from dsv4_cute.kernels.common.addresses import Indices, request_index
 from dsv4_cute.kernels.common.arguments import size, strided_rows
 from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
-from dsv4_cute.kernels.common.norm_rope import (
-    Rope,
-    rope_argument,
-)
+from dsv4_cute.kernels.common.norm_rope import Rope, rope_argument
 from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 
 _MINUS_INFINITY = -0x00800000  # as bits

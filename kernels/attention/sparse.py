@@ -66,11 +66,9 @@ SMALLEST_SCALE = 2.0**-22  # that `store_kv` writes. Smaller ones count as this 
 # Rows in shared memory are an odd number of 16 bytes long, so that the eight of an `ldmatrix` meet in no bank.
 QUERY_ROW_BYTES = 2 * (HEAD_DIM + GROUP) + 16  # a ninth group holds the low parts of the turned channels
 WEIGHT_ROW_BYTES = 2 * TILE + 16
-GATHERING_REGISTERS, COMPUTING_REGISTERS = 56, 200
-SIDE_BY_SIDE = {
-    1: [(0, 1, 2), (3, 4, 5), (6, 7, 8)],
-    2: [(0, 1), (2, 3), (4, 5), (6, 7, 8)],
-}  # groups, by octets of heads
+REGISTERS = 128  # for each thread at launch, with two blocks on an SM
+# For each number of heads, the groups whose products run side by side. The queries' ninth meets the entries' last.
+SIDE_BY_SIDE = {8: [(0, 1, 2), (3, 4, 5), (6, 7, 8)], 16: [(0, 1), (2, 3), (4, 5), (6, 7, 8)]}
 ENTRY_LANE_BITS = 4, 8, 16  # lanes that differ in these have other entries of the same heads
 
 
@@ -124,7 +122,8 @@ class SparseAttention(AttentionKernel):
         self.row_bytes = (2 * HEAD_DIM if widened else VALUE_BYTES) + 16  # an FP8 row's scales lie in its padding
         self.stage_bytes = TILE * self.row_bytes
         # Shared memory's bandwidth is the limit, so the queries stay in registers as far as there is room.
-        self.held_groups = GROUPS + 1 if heads == 8 else 1
+        self.held_groups = 6 if heads == 8 else 0 if widened else 1
+        self.gathering_registers = 72 if widened else 56
 
     @cute.kernel
     def kernel(self, call: Call) -> None:
@@ -136,10 +135,10 @@ class SparseAttention(AttentionKernel):
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         if warp >= WARPS:
-            cute.arch.setmaxregister_decrease(GATHERING_REGISTERS)
+            cute.arch.setmaxregister_decrease(self.gathering_registers)
             self.gather_tiles(call, shared, work, warp - WARPS)
         else:
-            cute.arch.setmaxregister_increase(COMPUTING_REGISTERS)
+            cute.arch.setmaxregister_increase(2 * REGISTERS - self.gathering_registers)
             self.compute(call, shared, work, warp)
 
     def pipeline(self, shared: Shared) -> Pipeline:
@@ -302,7 +301,7 @@ class SparseAttention(AttentionKernel):
         An MMA takes four times as long to finish as to issue, so several groups' chains of them go side by side.
         """
         totals = [[Float32(0)] * 4 for _ in range(self.octets)]
-        for groups in SIDE_BY_SIDE[self.octets]:
+        for groups in SIDE_BY_SIDE[self.heads]:
             entries = {group: self.load_entries(rows, group) for group in groups if group < GROUPS}
             queries = {
                 group: held[group] if group < len(held) else self.load_queries(shared, group) for group in groups

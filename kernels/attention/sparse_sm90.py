@@ -89,12 +89,12 @@ def _load_tile(rows: Rows) -> Tile:
 
 def _widen_and_reload(tile: Tile, next_rows: Rows, place: gather.Place) -> Tile:
     """A pass at a time. What L1 keeps beside shared memory cannot hold a whole tile's loads, which would stall."""
-    scales, passes = gather.load_scales(next_rows), []
+    passes = []
     for i, loaded in enumerate(tile.passes):
         gather.store_widened(loaded, tile.scales, i, place)
         passes.append(gather.load_pass(next_rows, i))
         issue_loads(10 + i)
-    return Tile(next_rows, scales, passes)
+    return Tile(next_rows, gather.load_scales(next_rows), passes)
 
 
 def _load_query(call: Call, work: Work) -> list[list[Int32]]:

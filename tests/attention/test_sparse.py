@@ -20,6 +20,17 @@ from tests.support.guards import Guards
 kernels = pytest.mark.parametrize(("heads", "page"), [(8, 64), (16, 64), (16, 0), (64, 64), (64, 0)])
 
 
+@pytest.fixture(autouse=True)
+def _all_heads_in_one_block(request, monkeypatch):
+    """For the tests of each kernel. Small calls would otherwise all get the one with the fewest heads."""
+
+    def plan(gpu, wgmma, tokens, heads, *sizes):
+        return api.plan_with(heads if wgmma else min(heads, 16), gpu, tokens, heads, *sizes)
+
+    if "page" in request.fixturenames:
+        monkeypatch.setattr(api, "plan_attention", plan)
+
+
 def flat(tokens, heads, device):
     """Queries that weigh all entries alike."""
     return torch.zeros(tokens, heads, 512, dtype=torch.bfloat16, device=device)
@@ -65,6 +76,18 @@ def test_any_number_of_blocks_may_share_a_query(cuda, heads, page, splits):
 
 
 @kernels
+@pytest.mark.parametrize("splits", [1, 3])
+def test_tiles_of_padding_and_blocks_with_no_tile(cuda, heads, page, splits):
+    plan, lengths = api.plan_attention, slots_of([0, 1, 64, 65, 129, 200, 700], cuda)
+    cache, stored, slots = random_list(len(lengths), 700, page, cuda)
+    slots[:, 128:320], slots[:, 400:430] = -1, -1
+    with mock.patch.object(api, "plan_attention", lambda *sizes: plan(*sizes)._replace(splits=splits)):
+        assert_heads_close(
+            *attend(normal(len(lengths), heads, 512, device=cuda), (cache, stored, slots), None, lengths)
+        )
+
+
+@kernels
 @pytest.mark.parametrize("keyword", ["sink", "scale", "eps", "rope"])
 def test_each_keyword(device, heads, page, keyword):
     options = {
@@ -89,7 +112,8 @@ def everything(tokens, heads, widths, pages, device):
 @pytest.mark.parametrize("heads", [8, 16, 24, 64, 72, 128])
 @pytest.mark.parametrize("pages", [(256, 64), (64, 2), (256, 0), (0, 64), (0, 0), (1, 3)], ids=str)
 def test_all_keywords_with_any_heads_and_caches(device, heads, pages):
-    assert_heads_close(*everything(3, heads, (128, 133), pages, device))
+    for tokens in [3] if device.type == "cpu" else [3, 150]:  # more queries get blocks of more heads
+        assert_heads_close(*everything(tokens, heads, (128, 133), pages, device))
 
 
 @pytest.mark.parametrize("heads", [8, 16, 64, 128])

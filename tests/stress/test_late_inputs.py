@@ -199,16 +199,16 @@ def indexer_queries(device):
     return run, [normal(2, 64, 128, device=device), normal(2, 64, device=device), *turn(2, device)]
 
 
-def attention(heads, matrix, device):
+def attention(tokens, heads, matrix, device):
     names = "lengths", "extra_cache", "extra_slots", "extra_lengths", "sink", "rope", "positions"
 
     def attend(q, cache, slots, *keywords):
         return dc.sparse_attention(q, cache, slots, **dict(zip(names, keywords, strict=True)))
 
-    inputs = [normal(2, heads, 512, device=device)]
+    inputs = [normal(tokens, heads, 512, device=device)]
     for cache in paged_entries(device), normal(64, 512, device=device) if matrix else paged_entries(device):
-        inputs += [cache, integers(1, 63, 2, 99, device=device), integers(70, 90, 2, device=device)]
-    return attend, [*inputs, torch.rand(heads, device=device) + 4, *turn(2, device)]
+        inputs += [cache, integers(1, 63, tokens, 99, device=device), integers(70, 90, tokens, device=device)]
+    return attend, [*inputs, torch.rand(heads, device=device) + 4, *turn(tokens, device)]
 
 
 def compressor(ratio, device):
@@ -242,7 +242,11 @@ OPERATIONS = {
     "indexer-topk": partial(dense_indexer, dc.indexer_topk, 64),
     **{make.__name__: make for make in (mhc_pre, mhc_post, mhc_quantize, head, topk, paged_indexer, store_keys)},
     **{make.__name__: make for make in (store_kv, norm_rope, indexer_queries)},
-    **{f"attention-{heads}": partial(attention, heads, heads == 24) for heads in (8, 16, 24, 64)},
+    **{
+        f"attention-{rows}-{heads}": partial(attention, rows, heads, False)
+        for rows, heads in ((2, 8), (40, 16), (40, 64))
+    },
+    "attention-matrix": partial(attention, 2, 16, True),
     **{f"compressor-{ratio}": partial(compressor, ratio) for ratio in (4, 128)},
 }
 

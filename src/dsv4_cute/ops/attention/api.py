@@ -31,6 +31,8 @@ TMA = True
 MAX_WIDTH = 16384
 MAX_QUERIES = 2**24
 _NO_SOURCE = (0,) * 10
+_WGMMA_HEADS = 64
+_MAX_TILES_PER_SM = {8: 1.5, 16: 4}  # for blocks of so many heads, where larger ones would serve too
 
 
 def sparse_attention(
@@ -159,34 +161,50 @@ def _source_argument(source: Source) -> tuple[int, ...]:
 
 
 class Plan(NamedTuple):
-    """`splits` blocks share a query's tiles. For given heads and caches, it alone decides the result's bits."""
+    """`splits` blocks share a query's tiles. With the same plan, a query gets the same bits in any batch."""
 
     spec: KernelSpec
     splits: int
 
 
-def _kernel(wgmma: bool, heads: int, matrices: bool) -> tuple[KernelSpec, int]:
-    """The kernel, and the heads that each of its blocks takes."""
-    if wgmma and heads > 32:
-        return kernel_spec("attention.sparse_sm90.SparseAttention"), 64
-    block_heads = 8 if heads == 8 and not matrices else 16
+def _spec(block_heads: int, matrices: bool) -> KernelSpec:
+    if block_heads == _WGMMA_HEADS:
+        return kernel_spec("attention.sparse_sm90.SparseAttention")
     return kernel_spec(
         "attention.sparse.SparseAttention", heads=block_heads, widened=matrices, tma=TMA and not matrices
-    ), block_heads
+    )
+
+
+def _block_heads(wgmma: bool, heads: int, matrices: bool) -> list[int]:
+    """The numbers of heads that a block may take, from the fewest."""
+    fewest = [16] if matrices else [8] if heads == 8 else [8, 16]
+    return [*fewest, _WGMMA_HEADS] if wgmma and heads > 32 else fewest
 
 
 @functools.lru_cache(maxsize=4096)
 def plan_attention(gpu: Gpu, wgmma: bool, tokens: int, heads: int, tiles: int, matrices: bool) -> Plan:
-    """Split the queries as far as the GPU holds all blocks at once. `matrices`: whether either cache is a bf16 one."""
-    spec, block_heads = _kernel(wgmma, heads, matrices)
-    blocks_per_sm = 2 if block_heads < 64 and gpu.shared_bytes > 200 * 1024 else 1
+    """`matrices`: whether either cache is a bf16 one.
+
+    A block with more heads reads the entries less often, but takes longer to start and to end. So blocks take few heads
+    while that leaves each SM little to do.
+    """
+    *smaller, largest = _block_heads(wgmma, heads, matrices)
+    fitting = [each for each in smaller if tokens * -(-heads // each) * tiles <= _MAX_TILES_PER_SM[each] * gpu.sms]
+    return plan_with(min(fitting, default=largest), gpu, tokens, heads, tiles, matrices)
+
+
+def plan_with(block_heads: int, gpu: Gpu, tokens: int, heads: int, tiles: int, matrices: bool) -> Plan:
+    """Split the queries as far as the GPU holds all blocks at once."""
+    blocks_per_sm = 2 if block_heads < _WGMMA_HEADS and gpu.shared_bytes > 200 * 1024 else 1
     clusters, room = tokens * -(-heads // block_heads), gpu.sms * blocks_per_sm
-    # A cluster lies within one GPC, so large ones leave SMs unused; and only a large Hopper is sure to hold one of 16.
+    # A cluster lies within one GPC, so those of more than 2 blocks cannot fill every SM. Only a large Hopper is sure
+    # to hold one of more than 8.
     largest = MAX_SPLITS if gpu.arch == "sm_90a" and gpu.sms > 112 else 8
     most = max(1, min(room // clusters, 2), min(room * 3 // 4 // clusters, largest))
     rounds = max(1, -(-tiles // most))
-    return Plan(spec, max(1, -(-tiles // rounds)))
+    return Plan(_spec(block_heads, matrices), max(1, -(-tiles // rounds)))
 
 
 def attention_kernels(arch: str, heads: int) -> set[KernelSpec]:
-    return {_kernel(jit.uses_wgmma(arch), heads, matrices)[0] for matrices in (False, True)}
+    wgmma = jit.uses_wgmma(arch)
+    return {_spec(each, matrices) for matrices in (False, True) for each in _block_heads(wgmma, heads, matrices)}
