@@ -68,7 +68,7 @@ QUERY_ROW_BYTES = 2 * (HEAD_DIM + GROUP) + 16  # a ninth group holds the low par
 WEIGHT_ROW_BYTES = 2 * TILE + 16
 REGISTERS = 128  # for each thread at launch, with two blocks on an SM
 # For each number of heads, the groups whose products run side by side. The queries' ninth meets the entries' last.
-SIDE_BY_SIDE = {8: [(0, 1, 2), (3, 4, 5), (6, 7, 8)], 16: [(0, 1), (2, 3), (4, 5), (6, 7, 8)]}
+SIDE_BY_SIDE = {8: [[0, 1, 2], [3, 4, 5], [6, 7, 8]], 16: [[0, 1], [2, 3], [4, 5], [6, 7, 8]]}
 ENTRY_LANE_BITS = 4, 8, 16  # lanes that differ in these have other entries of the same heads
 
 

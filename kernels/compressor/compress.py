@@ -157,7 +157,12 @@ class CompressKv:
         keeping = cute.ceil_div(out.shape[0] * cute.ceil_div(ape.shape[1], PIECE), WARPS)
         call = Call(projected, ape, out, State(*state), Indices(*requests), Indices(*positions))
         self.kernel(call, span, pooling).launch(
-            grid=(pooling + keeping, 1, 1), block=(32 * WARPS, 1, 1), min_blocks_per_mp=3, stream=stream, use_pdl=True
+            grid=(pooling + keeping, 1, 1),
+            block=(32 * WARPS, 1, 1),
+            min_blocks_per_mp=3,
+            preferred_smem_carveout=10,  # in percent. Without it DSL 4.8 asks the driver, and so cannot compile with no GPU
+            stream=stream,
+            use_pdl=True,
         )
 
     @cute.kernel
