@@ -47,6 +47,11 @@ def random_cache(pages: int, page_entries: int) -> torch.Tensor:
     return cache
 
 
+def rotation(nbytes: int, most: int = 256) -> int:
+    """How many inputs of this size to go through: enough to exceed L2, and to hide the graph's own launch."""
+    return 1 if harness.is_dry_run() else max(12, harness.copies_to_exceed_l2(nbytes, most))
+
+
 def sorted_picks(rows: int, among: int, picks: int) -> torch.Tensor:
     return torch.rand(rows, among, device=harness.device()).topk(picks).indices.sort().values
 
@@ -80,14 +85,14 @@ def attention_case(
 def decode(heads: int, picks: int, batch: int, with_peers: set[str]) -> Case:
     device, caches = harness.device(), [random_cache(REQUESTS, 256), random_cache(REQUESTS * REQUEST_PAGES, 64)]
     nbytes = batch * (WINDOW + picks) * 584
-    copies = harness.copies_to_exceed_l2(nbytes, most=min(256, REQUESTS // batch))
-    copies = max(copies, min(3, REQUESTS // batch))
+    calls = rotation(nbytes)
+    copies = min(calls, REQUESTS // batch)
     requests = torch.arange(copies * batch, device=device)
     window = requests[:, None] * 256 + 77 + torch.arange(WINDOW, device=device)
     table = torch.randperm(REQUESTS * REQUEST_PAGES, device=device).view(REQUESTS, -1)[requests]
     picked = sorted_picks(len(requests), REQUEST_PAGES * 64, picks)
     extra = table.gather(1, picked // 64) * 64 + picked % 64
-    lists = list(zip(window.int().split(batch), extra.int().split(batch), strict=True)) * -(-12 // copies)
+    lists = list(zip(window.int().split(batch), extra.int().split(batch), strict=True)) * -(-calls // copies)
     q, peer = normal(batch, heads, 512, device=device), partial(peers.decoder, caches)
     contenders, exact = attention_case(
         q, caches, lists, peer if "flashmla" in with_peers else None, "sglang" in with_peers
@@ -115,7 +120,7 @@ def prefill(heads: int, picks: int, with_peers: set[str]) -> Case:
 
 def inputs_like(x: torch.Tensor) -> list[torch.Tensor]:
     """Small activations stay in L2, as in a real model."""
-    return [x] * 32 if x.nbytes < 2**23 else [x.clone() for _ in range(harness.copies_to_exceed_l2(x.nbytes))]
+    return [x.clone() if x.nbytes >= 2**23 else x for _ in range(rotation(x.nbytes, most=32))]
 
 
 def store(tokens: int, with_peers: set[str]) -> Case:
@@ -172,7 +177,7 @@ def compress(ratio: int, width: int, tokens: int, with_peers: set[str]) -> Case:
         write(cache, dc.compress_kv(projected, ape, state, table, requests, positions), slots, **options)
 
     if is_decode:
-        operands = [(projected, state.clone()) for _ in range(max(12, harness.copies_to_exceed_l2(state.nbytes, 256)))]
+        operands = [(projected, state.clone()) for _ in range(rotation(state.nbytes))]
     else:
         operands = [(each, state) for each in inputs_like(projected)]
     contenders = {"ours": [partial(ours, *each) for each in operands]}

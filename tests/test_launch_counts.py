@@ -36,6 +36,18 @@ def head(residual=False):
     return dsv4_cute.quantize_fp8_weight(bf16(129280, H), residual=residual)
 
 
+def indices(*shape):
+    return fp32(*shape).long()
+
+
+def kv_cache():
+    return fp32(8, 64, 1, 584).byte()
+
+
+def compressor(T):
+    return [fp32(T, 2048), fp32(4, 1024), fp32(8, 4, 2048), indices(2, 8), indices(T), indices(T)]
+
+
 # The operation, its launches, and its arguments for T tokens.
 CASES = {
     "nvfp4, row scale": ("quantize_nvfp4", 1, lambda T: [bf16(T, H)]),
@@ -53,6 +65,11 @@ CASES = {
     "linear, fp8 rows": ("fp8_linear", 1, lambda T: [dsv4_cute.quantize_fp8(bf16(T, H)), head()]),
     "linear, 16 bf16 rows": ("fp8_linear", 1, lambda T: [bf16(16, H), head()]),
     "linear, more, in groups": ("fp8_linear", 2, lambda T: [bf16(16 + T, 2, H), head()]),
+    "norm_rope": ("norm_rope", 1, lambda T: [bf16(T, 2048)[:, :1536]]),
+    "store_kv": ("store_kv", 1, lambda T: [kv_cache(), bf16(T, 2048)[:, 1536:], indices(T)]),
+    "attention": ("sparse_attention", 1, lambda T: [bf16(T, 128, 512), kv_cache(), indices(T, 1152)]),
+    "compress_kv": ("compress_kv", 1, compressor),
+    "indexer_queries": ("indexer_queries", 1, lambda T: [bf16(T, 64, 128), bf16(T, 64)]),
     "head, fp8 rows": ("fp8_gemv", 1, lambda T: [dsv4_cute.quantize_fp8(bf16(T, H)), head()]),
     "head, bf16 rows": ("fp8_gemv", 1, lambda T: [bf16(T, H), head()]),
     "head, residual": ("fp8_gemv", 1, lambda T: [bf16(T, H), head(residual=True)]),

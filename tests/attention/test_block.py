@@ -99,7 +99,14 @@ class Block:
 
 
 @pytest.mark.parametrize("ratio", LAYER_TYPES)
-@pytest.mark.parametrize("chunks", [[LENGTH], [1, 6, 119, 3, 130, 11], [1] * LENGTH], ids=["whole", "chunks", "tokens"])
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        pytest.param([LENGTH], id="whole"),
+        pytest.param([1, 6, 119, 3, 130, 11], id="chunks"),
+        pytest.param([1] * LENGTH, id="tokens", marks=pytest.mark.no_dry_run),  # slow there, and needs no other kernel
+    ],
+)
 def test_against_transformers(device, ratio, chunks):
     """transformers keeps its caches in fp32 here, so the difference is FP8's rounding, of about 3%.
 

@@ -17,7 +17,12 @@ from tests.support.graphs import capture
 from tests.support.guards import Guards
 
 # Heads, and entries in a page or 0 for a bf16 matrix: each kernel, with each kind of cache that it reads.
-kernels = pytest.mark.parametrize(("heads", "page"), [(8, 64), (16, 64), (16, 0), (64, 64), (64, 0)])
+each_kernel = pytest.mark.parametrize(("heads", "page"), [(8, 64), (16, 64), (16, 0), (64, 64), (64, 0)])
+
+
+def kernels(test):
+    """The dry run is slow, and learns of every kernel from the first test."""
+    return pytest.mark.no_dry_run(each_kernel(test))
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +53,7 @@ def assert_constant(actual, value):
     assert_same_bits(actual, torch.full_like(actual, value))
 
 
-@kernels
+@each_kernel
 def test_one_entry_is_its_own_result(device, heads, page):
     assert_heads_close(*attend(flat(2, heads, device), random_list(2, 1, page, device)), bound=0)
 
@@ -109,6 +114,7 @@ def everything(tokens, heads, widths, pages, device):
     )
 
 
+@pytest.mark.no_dry_run
 @pytest.mark.parametrize("heads", [8, 16, 24, 64, 72, 128])
 @pytest.mark.parametrize("pages", [(256, 64), (64, 2), (256, 0), (0, 64), (0, 0), (1, 3)], ids=str)
 def test_all_keywords_with_any_heads_and_caches(device, heads, pages):
@@ -116,6 +122,7 @@ def test_all_keywords_with_any_heads_and_caches(device, heads, pages):
         assert_heads_close(*everything(tokens, heads, (128, 133), pages, device))
 
 
+@pytest.mark.no_dry_run
 @pytest.mark.parametrize("heads", [8, 16, 64, 128])
 @pytest.mark.parametrize(("tokens", "width"), [(1, 1024), (16, 512), (64, 1024), (300, 512), (2, 16384)])
 def test_serving_sizes(cuda, heads, tokens, width):

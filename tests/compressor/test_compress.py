@@ -82,6 +82,7 @@ def test_a_long_prefill_keeps_only_its_end(cuda, ratio, width):
 
 
 @shapes
+@pytest.mark.no_dry_run  # slow there, and needs no other kernel
 def test_a_batch_in_which_every_row_closes(cuda, ratio, width):
     compressor = Compressor(ratio, width, 300, 2 * ratio, cuda)
     compressor.call([(request, ratio - 4, ratio + 3) for request in range(300)])

@@ -29,7 +29,8 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
         yield from forms(model, _rope_table, 1e-6)
         yield from forms(model, _norm_rope, 4e-3)
         yield from forms(model, _store_kv, 0)
-        yield from forms(model, _sparse_attention, 8e-3, matrix=BOTH)
+        head_counts = sorted({min(16, model.attention_heads), model.attention_heads})
+        yield from forms(model, _sparse_attention, 8e-3, heads=head_counts, matrix=BOTH)
 
 
 def _rope_table(model: Manifest, inputs: Inputs, tokens: int) -> Any:
@@ -52,17 +53,16 @@ def _store_kv(model: Manifest, inputs: Inputs, tokens: int) -> Any:
     return cache
 
 
-def _sparse_attention(model: Manifest, inputs: Inputs, tokens: int, matrix: bool) -> Any:
-    assert model.attention_heads
+def _sparse_attention(model: Manifest, inputs: Inputs, tokens: int, heads: int, matrix: bool) -> Any:
     cache = _store_kv(model, inputs, _ENTRIES)
     return sparse_attention(
-        inputs.normal(tokens, model.attention_heads, HEAD_DIM),
+        inputs.normal(tokens, heads, HEAD_DIM),
         cache,
         inputs.integers(-8, _ENTRIES, tokens, 70, dtype=torch.int32),
         extra_cache=inputs.normal(_ENTRIES, HEAD_DIM) if matrix else cache,
         extra_slots=inputs.integers(0, _ENTRIES, tokens, 130, dtype=torch.int32),
         extra_lengths=inputs.integers(0, 150, tokens, dtype=torch.int32),
-        sink=inputs.normal(model.attention_heads, dtype=FP32),
+        sink=inputs.normal(heads, dtype=FP32),
         eps=1e-6,
         **_turn(inputs, tokens),
     )
