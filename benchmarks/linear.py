@@ -48,16 +48,24 @@ def in_plan(plan: plans.Plan, x: torch.Tensor, weight: Fp8Weight, out: torch.Ten
         return fp8_linear(x, weight, out=out)
 
 
+def tile_name(plan: plans.Plan) -> str:
+    settings = dict(plan.spec.settings)
+    return "{tokens}x{rows}x{stages}".format_map(settings) + "m" * settings["multicast"]
+
+
 def other_plans(tokens: int, groups: int, rows: int, columns: int) -> dict[str, plans.Plan]:
-    """By name and estimate: the plans within reach of the best, and the best with no prefetch and with double."""
+    """By name and estimate: the plans within reach of the best, and the best without its prefetch."""
     gpu, shape = jit.gpu_of(harness.device()), plans.Shape(tokens, groups, rows, columns // 128, False, True, False)
     found = sorted(plans.candidates(gpu, gpu.wgmma, shape), key=lambda each: each[0])
     named, (least, best) = {}, found[0]
     for estimate, plan in found:
-        tile = f"{plan.warps}w" if plan.is_skinny else "{tokens}x{rows}".format_map(dict(plan.spec.settings))
+        tile = f"{plan.warps}w" if plan.is_skinny else tile_name(plan)
         if estimate < 1.7 * least or harness.is_dry_run():
             named[f"{tile}/{plan.split}({estimate:.1f})"] = plan
-    return named | {f"early*{n}": best._replace(early_k_tiles=n * best.early_k_tiles) for n in (0, 2)}
+    if tokens <= plans.SKINNY_TOKENS:
+        for estimate, plan in sorted(plans.candidates(gpu, gpu.wgmma, shape._replace(tokens=17)))[:3]:
+            named[f"{tile_name(plan)}/{plan.split}({estimate:.1f})"] = plan
+    return named | {"no prefetch": best._replace(early_k_tiles=0)}
 
 
 def measure(name: str, tokens: int, weights: list[Fp8Weight], options: argparse.Namespace) -> dict[str, float]:

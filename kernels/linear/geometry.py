@@ -6,4 +6,3 @@ MAX_SPLIT = 8  # blocks in a cluster
 
 SKINNY_ROWS = 64  # weight rows in a tile of the skinny kernel
 SKINNY_WARPS = {8: 8, 16: 4}  # the most in a block, by its tokens
-SKINNY_BLOCKS_PER_SM = {8: 2, 16: 3}  # of those full blocks; this caps the registers

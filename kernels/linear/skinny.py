@@ -32,7 +32,6 @@ from dsv4_cute.kernels.linear.geometry import (
     K_TILE_BYTES,
     MAX_SPLIT,
     SCALE_BLOCK,
-    SKINNY_BLOCKS_PER_SM,
     SKINNY_ROWS,
     SKINNY_WARPS,
 )
@@ -46,8 +45,9 @@ SLOT_BYTES = 4 * SKINNY_ROWS  # one block's sums for one token
 class SkinnyLinear(DenseKernel):
     """`tokens` is 8 or 16. Without `fp8_rows`, x is bf16."""
 
-    def __init__(self, fp8_rows: bool, tokens: int) -> None:
+    def __init__(self, fp8_rows: bool, tokens: int, blocks_per_sm: int) -> None:
         self.fp8_rows, self.tokens, self.max_warps = fp8_rows, tokens, SKINNY_WARPS[tokens]
+        self.blocks_per_sm = blocks_per_sm  # caps the registers
 
     def launch(self, problem: Problem, blocks: Int32, split: Int32, warps: Int32, stream: Any) -> None:
         self.kernel(problem).launch(
@@ -55,7 +55,7 @@ class SkinnyLinear(DenseKernel):
             block=(32 * warps, 1, 1),
             cluster=(split, 1, 1),
             max_number_threads=(32 * self.max_warps, 1, 1),
-            min_blocks_per_mp=SKINNY_BLOCKS_PER_SM[self.tokens],
+            min_blocks_per_mp=self.blocks_per_sm,
             preferred_smem_carveout=40,  # percent; the rest is L1, where loads in flight land
             stream=stream,
             use_pdl=True,
@@ -124,8 +124,11 @@ class SkinnyLinear(DenseKernel):
         at_once = 2 if self.tokens == 8 else 1
         weights = [self.load_half(problem, top, k_tile) for top in tile.half_rows[:at_once]]
         end_basic_block(k_tile, 0)
-        weights += [self.load_half(problem, top, k_tile) for top in tile.half_rows[at_once:]]
         tokens, scales = zip(*(each if self.fp8_rows else _quantize(each[0]) for each in loaded), strict=True)
+        if at_once == 1:
+            _pin([word for words in tokens for word in words])
+            weights.append(self.load_half(problem, tile.half_rows[1], k_tile))
+            end_basic_block(k_tile, 1)
 
         # A lane's accumulators are of tokens 2 t and 2 t + 1, whose scales lie in lanes (2 t, 0) and (2 t + 1, 0).
         x_scales = [[cute.arch.shuffle_sync(scale, (lane & 3) * 8 + 4 * i) for i in range(2)] for scale in scales]
@@ -187,6 +190,11 @@ def _stream_now(address: Int64) -> list[Int32]:
     load = "ld.relaxed.cta.global.L1::no_allocate.L2::cache_hint.v4.b32 {$0, $1, $2, $3}, [$4], first;"
     text = f"{{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first; {load}}}"
     return effect(text, address, results=[Int32] * 4)
+
+
+def _pin(words: list[Int32]) -> None:
+    """Have the words computed before the next load, which needs the registers that their sources held."""
+    effect("", *words)
 
 
 def _quantize(words: list[Int32]) -> tuple[list[Int32], Float32]:

@@ -1,5 +1,7 @@
 """The tiled product on `mma.sync`, for every chip. Its accumulators lie as wgmma's do."""
 
+from typing import Any
+
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
@@ -10,6 +12,10 @@ from dsv4_cute.kernels.linear.tiled_base import TiledKernel
 
 
 class TiledLinear(TiledKernel):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.registers = (56, 224) if self.rows > 64 else ()  # the operands take registers too
+
     def multiply(self, sums: cute.Tensor, x: Int32, weights: Int32, fresh: bool) -> None:
         lane, warp = cute.arch.lane_idx(), cute.arch.thread_idx()[0] >> 5 & 3
         a = [load_matrices(_chunk(x, 16 * warp + (lane & 15), 2 * k + (lane >> 4))) for k in range(4)]

@@ -53,7 +53,7 @@ class TiledKernel(DenseKernel):
     """A tile is `tokens` x `rows` weight rows. Subclasses supply `multiply`.
 
     With `tma_store` a block takes tile after tile, and each one's results leave while it is at the next. They must be
-    bf16 in aligned rows, and K is not split.
+    bf16 in aligned rows. Only without `tma_store` and `multicast` can K be split.
     """
 
     def __init__(
@@ -67,8 +67,13 @@ class TiledKernel(DenseKernel):
         self.out_align = 16 if tma_store else 4
         self.x_bytes, self.stage_bytes = tokens * K_TILE_BYTES, (tokens + rows) * K_TILE_BYTES
         self.scale_bytes = 4 * (tokens + 4)
-        self.moves_registers = self.slabs > 1  # from the producer to the consumers; only whole warpgroups can
-        assert tma_store or (self.slabs == 1 and not multicast)
+        # For a producer and a consumer thread, where an even split is too few. They move between whole warpgroups.
+        self.registers: tuple[int, ...] = (40, 232) if self.slabs > 1 else ()
+        self.may_split = not (tma_store or multicast)
+        # TMA takes longer over a row past the end of x than over a real one. So the smallest tile, which may be nearly
+        # empty, loads only the boxes that hold tokens.
+        self.x_box = 16 if tokens == SLAB and not multicast else tokens
+        assert tma_store or self.slabs == 1
 
     def multiply(self, sums: cute.Tensor, x: Int32, weights: Int32, fresh: bool) -> None:
         """Add a slab's k-tile to `sums`, or if `fresh` replace them. The operands are addresses of swizzled rows."""
@@ -76,15 +81,14 @@ class TiledKernel(DenseKernel):
 
     def launch(self, problem: Problem, blocks: Int32, split: Int32, warps: Int32, stream: Any) -> None:
         maps = Maps(
-            tma.load_map(problem.x, self.tokens, self.sharers),
+            tma.load_map(problem.x, self.x_box, self.sharers),
             tma.load_map(problem.weights, self.rows // 2),
             tma.store_map(problem.out) if self.tma_store else None,
         )
-        cluster = self.sharers if self.tma_store else split
         self.kernel(problem, maps).launch(
             grid=(blocks, 1, 1),
-            block=(32 * (self.warps + (4 if self.moves_registers else 1)), 1, 1),
-            cluster=None if self.tma_store and self.sharers == 1 else (cluster, 1, 1),
+            block=(32 * (self.warps + (4 if self.registers else 1)), 1, 1),
+            cluster=(split if self.may_split else self.sharers, 1, 1),
             min_blocks_per_mp=self.blocks_per_sm,
             preferred_smem_carveout=100,
             stream=stream,
@@ -114,13 +118,13 @@ class TiledKernel(DenseKernel):
         cute.arch.griddepcontrol_launch_dependents()
 
         if warp >= self.warps:
-            if const_expr(self.moves_registers):
-                cute.arch.setmaxregister_decrease(40)
+            if const_expr(len(self.registers) > 0):
+                cute.arch.setmaxregister_decrease(self.registers[0])
             if warp == self.warps:
                 self.produce(problem, maps, shared, tile, first, end)
         else:
-            if const_expr(self.moves_registers):
-                cute.arch.setmaxregister_increase(232)
+            if const_expr(len(self.registers) > 0):
+                cute.arch.setmaxregister_increase(self.registers[1])
             self.consume(problem, maps, shared, tile, end - first, warp)
 
     def allocate(self) -> Shared:
@@ -133,10 +137,10 @@ class TiledKernel(DenseKernel):
         return Shared(operands, scales, results, barriers + 2 * self.stages)
 
     def split(self) -> Int32:
-        return Int32(1) if self.tma_store else cute.arch.block_in_cluster_dim()[0]
+        return cute.arch.block_in_cluster_dim()[0] if self.may_split else Int32(1)
 
     def k_range(self, problem: Problem) -> tuple[Int32, Int32]:
-        if self.tma_store:
+        if not self.may_split:
             return Int32(0), problem.k_tiles
         return problems.share_of_k(problem, cute.arch.block_idx_in_cluster(), self.split())
 
@@ -172,29 +176,42 @@ class TiledKernel(DenseKernel):
             x_scale = scale_at(problem.x_scales, tile.first_token + lane, tile.group * problem.k_tiles + first)
             block = divide(Int32(select_(lane == 0, tile.half_rows[0], tile.half_rows[1])), SCALE_BLOCK)
             block_scale = scale_at(problem.block_scales, block, first)
-            tokens_left = problem.x.shape[0] - tile.first_token - lane
+            tokens_left = problem.x.shape[0] - tile.first_token
+            boxes = divide_up(cutlass.min(tokens_left, self.tokens), self.x_box)
             for k_tile in cutlass.range(first, end, unroll=1):
                 self.pipeline.wait_empty(stage, phase)
-                self.load_operands(problem, maps, shared, tile, k_tile, stage, policy)
+                self.load_operands(problem, maps, shared, tile, k_tile, boxes, stage, policy)
                 if const_expr(self.fp8):
-                    self.copy_scales(problem, shared, x_scale, block_scale, tokens_left, stage)
+                    self.copy_scales(problem, shared, x_scale, block_scale, tokens_left - lane, stage)
                     x_scale += problem.x_scales.stride[1]
                     block_scale += problem.block_scales.stride[1]
-                self.pipeline.publish(stage, self.stage_bytes)
+                self.pipeline.publish(stage, (boxes * self.x_box + self.rows) * K_TILE_BYTES)
                 stage, phase = self.pipeline.advance(stage, phase)
         if self.split() * self.sharers > 1:
             epilogue.sync_cluster()  # the consumers' one, which counts every thread
 
+    @cute.jit
     def load_operands(
-        self, problem: Problem, maps: Maps, shared: Shared, tile: Tile, k_tile: Int32, stage: Int32, policy: Int64
+        self,
+        problem: Problem,
+        maps: Maps,
+        shared: Shared,
+        tile: Tile,
+        k_tile: Int32,
+        boxes: Int32,
+        stage: Int32,
+        policy: Int64,
     ) -> None:
         """Past the edge of a tensor, TMA gives zeros."""
         full, slot = self.pipeline.full(stage), shared.operands + stage * self.stage_bytes
         x_k_tile, weight_k_tile = tile.group * problem.k_tiles + k_tile, tile.group * problem.group_k_tiles + k_tile
-        for half in range(2):
+        for half in range_constexpr(2):
             to = slot + self.x_bytes + half * self.rows // 2 * K_TILE_BYTES
             tma.load(maps.weights, self.rows // 2, tile.half_rows[half], weight_k_tile, to, full, policy)
-        tma.load(maps.x, self.tokens, tile.first_token, x_k_tile, slot, full, cache_policy(keep=1), self.sharers)
+        for first in range_constexpr(0, self.tokens, self.x_box):
+            if first < boxes * self.x_box:
+                top, to = tile.first_token + first, slot + first * K_TILE_BYTES
+                tma.load(maps.x, self.x_box, top, x_k_tile, to, full, cache_policy(keep=1), self.sharers)
 
     def copy_scales(
         self, problem: Problem, shared: Shared, x_scale: Any, block_scale: Any, tokens_left: Int32, stage: Int32
@@ -275,8 +292,9 @@ class TiledKernel(DenseKernel):
         else:
             live_warps = cutlass.min(self.warps, divide_up(problem.x.shape[0] - tile.first_token, 16))
             is_mine = warp < live_warps
-            if self.split() > 1:
-                is_mine = epilogue.sum_cluster(sums[None, 0], shared.operands, shared.arrived, warp, live_warps)
+            if const_expr(self.may_split):
+                if self.split() > 1:
+                    is_mine = epilogue.sum_cluster(sums[None, 0], shared.operands, shared.arrived, warp, live_warps)
             if is_mine:
                 if const_expr(self.fp8):
                     epilogue.activate(problem, tile, sums[None, 0])

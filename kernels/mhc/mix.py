@@ -227,7 +227,9 @@ class MhcFinish:
         z, post, comb = outputs
         streams_are_new, unpadded_hidden, eps, hc_eps, iterations = numbers
         thread, lane, mixers = cute.arch.thread_idx()[0], cute.arch.lane_idx(), cute.arch.block_dim()[0] - 32
-        token, hidden = Int64(cute.arch.block_idx()[0]), x.shape[2]
+        # New streams are taken from the last token back, since the last ones written are still in L2.
+        block, hidden = cute.arch.block_idx()[0], x.shape[2]
+        token = Int64(Int32(cutlass.select_(streams_are_new != 0, x.shape[0] - 1 - block, block)))
         smem = SmemAllocator()
         warp_records = smem.allocate_tensor(Float32, cute.make_layout((RECORD, 32)), byte_alignment=16)
         warp_squares = smem.allocate_tensor(Float32, cute.make_layout(32))

@@ -1,5 +1,6 @@
 """The first launch of `mhc_pre`: fn x flat(X) and the sum of flat(X)'s squares, in parts along K."""
 
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -50,18 +51,16 @@ class Projection:
         for i, value in enumerate(value for fragment in fresh for value in fragment):
             accumulators[i] += value
 
-    def store_records(self, accumulators: cute.Tensor, partials: cute.Tensor, my_tokens: Any, part: Int32) -> None:
+    def store_records(self, accumulators: cute.Tensor, records: list[Any], store: Callable[..., None]) -> None:
+        """`store(pointer, values, valid)` to the records of the lane's two tokens, which come as (pointer, valid)."""
         group, member = cute.arch.lane_idx() >> 2, cute.arch.lane_idx() & 3
-        for half in range(2):
-            record = partials.iterator + (Int64(my_tokens[half]) * partials.shape[1] + part) * RECORD
-            live = my_tokens[half] < partials.shape[0]
+        for half, (record, live) in enumerate(records):
             for panel in range(PANELS):
-                pair = [accumulators[4 * panel + 2 * half + i] for i in range(2)]
-                store_run(record + 8 * panel + 2 * member, pair, live)
+                store(record + 8 * panel + 2 * member, [accumulators[4 * panel + 2 * half + i] for i in range(2)], live)
             # A token's sum of squares lies on the diagonal of X X'.
             even, odd = (accumulators[4 * (PANELS + half) + 2 * half + i] for i in range(2))
             squares = Float32(cutlass.select_((group & 1) == 0, even, odd))
-            store_run(record + PROJECTIONS, [squares] * (RECORD - PROJECTIONS), live & (member == group >> 1))
+            store(record + PROJECTIONS, [squares] * (RECORD - PROJECTIONS), live & (member == group >> 1))
 
 
 class MhcProject(Projection):
@@ -99,7 +98,10 @@ class MhcProject(Projection):
         first_token = tile * TILE_TOKENS + warp * 16
         my_tokens = [first_token + group, first_token + group + 8]
         x_rows = [(x.iterator + Int64(token) * columns, token < tokens) for token in my_tokens]
-        fn_rows = [(fn.iterator + Int64(row) * columns, row < fn.shape[0]) for row in rows_of_warp(warp)]
+        fn_rows = [
+            (fn.iterator + Int64(row) * columns, row < fn.shape[0])
+            for row in [8 * panel + warp for panel in range(PANELS)]
+        ]
         start = part * k_tiles_per_part * K_TILE
         end = cutlass.min(start + k_tiles_per_part * K_TILE, columns)
 
@@ -129,7 +131,8 @@ class MhcProject(Projection):
             if first_token < tokens:
                 self.multiply(x_words, buffer + group * STAGED_ROW + member * 8, accumulators)
 
-        self.store_records(accumulators, partials, my_tokens, part)
+        records = [partials.iterator + (Int64(token) * partials.shape[1] + part) * RECORD for token in my_tokens]
+        self.store_records(accumulators, [(records[i], my_tokens[i] < tokens) for i in range(2)], store_run)
 
     def fetch(self, x_rows: list[Any], fn_rows: list[Any], column: Int32, end: Int32, x: Any, fn: Any) -> None:
         """Start loading the k-tile at `column` into registers; zeros from `end` on."""
@@ -141,11 +144,6 @@ class MhcProject(Projection):
                 source = row + (column + (lane & 3) * VECTOR) + 32 * span
                 words = load_words(source, 4, live & (column + 32 * span < end), hint=".cg.L2::256B")
                 put(x, 8 * span + 4 * half, words)
-
-
-def rows_of_warp(warp: Int32) -> list[Int32]:
-    """The rows of fn that a warp stages for all."""
-    return [8 * panel + warp for panel in range(PANELS)]
 
 
 def put(registers: cute.Tensor, first: int, words: list[Int32]) -> None:

@@ -15,23 +15,23 @@ from dsv4_cute.kernels.common.ptx.global_memory import load_past_l1, load_words
 from dsv4_cute.kernels.common.ptx.inline import pure
 from dsv4_cute.kernels.common.reduce import fold
 from dsv4_cute.kernels.common.vectors import keep_loads_together, widen
-from dsv4_cute.kernels.router.geometry import MAX_EXPERTS, MAX_TOP_K, RUN
+from dsv4_cute.kernels.router.geometry import MAX_EXPERTS, MAX_TOP_K, VECTOR
 
-MAX_THREADS = MAX_EXPERTS // RUN
 _TAKEN = -(2**31)  # a sort key below every expert's
 
 
 class PickExperts:
-    """A block takes a token, and a thread four experts. It has `loads` parts of their logits in flight at a time."""
+    """A block takes a token, and a thread `run` experts, with `loads` parts of their logits in flight at a time."""
 
-    def __init__(self, loads: int) -> None:
-        self.loads = loads
+    def __init__(self, run: int, loads: int) -> None:
+        self.run, self.loads = run, loads
+        self.max_threads = 32 * math.ceil(MAX_EXPERTS / (32 * run))
 
     def arguments(self) -> tuple[Any, ...]:
         """An absent bias or table is empty. The table and the token ids come as words: an int64 is two."""
         tokens, top_k = size(), size()
         return (
-            tensor(Float32, tokens, size(), size(RUN)),
+            tensor(Float32, tokens, size(), size(VECTOR)),
             tensor(Float32, size(), align=4),
             tensor(Int32, size(), size(), align=4),
             tensor(Int32, size(), size(), align=4),
@@ -56,9 +56,11 @@ class PickExperts:
     ) -> None:
         self.kernel(logits, (bias, table, token_ids), (ids, weights), experts, scale).launch(
             grid=(logits.shape[0], 1, 1),
-            block=(32 * cute.ceil_div(experts, 32 * RUN), 1, 1),
-            max_number_threads=(MAX_THREADS, 1, 1),
-            min_blocks_per_mp=2,  # or the assembler saves registers by issuing the loads a few at a time
+            block=(32 * cute.ceil_div(experts, 32 * self.run), 1, 1),
+            max_number_threads=(self.max_threads, 1, 1),
+            # Room for all the loads to be in flight; with few, 64 registers, so that 32 tokens run at once in an SM.
+            min_blocks_per_mp=2 if self.loads > 2 else 1024 // self.max_threads,
+            preferred_smem_carveout=100,
             stream=stream,
             use_pdl=True,
         )
@@ -69,12 +71,12 @@ class PickExperts:
         ids, weights = outputs
         thread, token, top_k = cute.arch.thread_idx()[0], Int64(cute.arch.block_idx()[0]), ids.shape[1]
         smem = SmemAllocator()
-        scores = smem.allocate_tensor(Float32, cute.make_layout(MAX_EXPERTS))
-        finalists = smem.allocate_tensor(Int32, cute.make_layout((2, MAX_THREADS)))  # (sort key or expert, place)
+        scores = smem.allocate_tensor(Float32, cute.make_layout(self.max_threads * self.run), byte_alignment=16)
+        finalists = smem.allocate_tensor(Int32, cute.make_layout((2, self.max_threads)))  # (sort key or expert, place)
         picks = smem.allocate_tensor(Int32, cute.make_layout(MAX_TOP_K))
 
         # The product lets this kernel start only when all earlier ones are done, so only the logits need the wait.
-        mine = [RUN * thread + i for i in range(RUN)]
+        mine = [self.run * thread + i for i in range(self.run)]
         biases = [load_words(bias.iterator + e, 1, e < bias.shape[0], ".cg")[0].bitcast(Float32) for e in mine]
         pick = Int32(-1)
         if (table.shape[0] > 0) & (thread < top_k):
@@ -82,20 +84,23 @@ class PickExperts:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        sums = self.sum_parts(logits, token)
-        own_scores = [_sqrt_softplus(sums[i]) for i in range(RUN)]
-        for i in range_constexpr(RUN):
+        sums, several_warps = self.sum_parts(logits, token), cute.arch.block_dim()[0] > 32
+        own_scores = [_sqrt_softplus(sums[i]) for i in range(self.run)]
+        for i in range_constexpr(self.run):
             scores[mine[i]] = own_scores[i]
         if table.shape[0] == 0:
-            keys = [Int32(select_(mine[i] < experts, _sort_key(own_scores[i] + biases[i]), _TAKEN)) for i in range(RUN)]
+            keys = [
+                Int32(select_(mine[i] < experts, _sort_key(own_scores[i] + biases[i]), _TAKEN)) for i in range(self.run)
+            ]
             self.nominate(keys, finalists, top_k)
-            cute.arch.sync_threads()
-            self.rank(finalists, picks, top_k)
+            if several_warps:
+                cute.arch.sync_threads()
+                self.rank(finalists, picks, top_k)
         cute.arch.sync_threads()
 
         if thread < 32:
             if (table.shape[0] == 0) & (thread < top_k):
-                pick = picks[thread]
+                pick = Int32(select_(several_warps, picks[thread], finalists[1, thread]))
             score = Float32(select_(pick >= 0, scores[cutlass.max(pick, 0)], Float32(0)))
             total = cute.arch.warp_reduction(score, operator.add)
             if thread < top_k:
@@ -116,35 +121,37 @@ class PickExperts:
     def sum_parts(self, logits: cute.Tensor, token: Int64) -> cute.Tensor:
         """The thread's logits. The parts are added in their order, whatever `loads` is."""
         _, parts, columns = logits.shape
-        first = RUN * cute.arch.thread_idx()[0]
+        first = self.run * cute.arch.thread_idx()[0]
         row = logits.iterator + (token * parts * columns + first)
-        sums = cute.make_rmem_tensor(RUN, Float32)
+        sums = cute.make_rmem_tensor(self.run, Float32)
         sums.fill(0.0)
         for done in cutlass.range(0, parts, self.loads, unroll=1):
-            batch = [done + i for i in range(self.loads)]
-            loaded = [load_words(row + part * columns, RUN, (part < parts) & (first < columns)) for part in batch]
+            places = [(done + part, i) for part in range(self.loads) for i in range(0, self.run, VECTOR)]
+            loaded = [
+                widen(load_words(row + (part * columns + i), VECTOR, (part < parts) & (first + i < columns)), Float32)
+                for part, i in places
+            ]
             keep_loads_together()
-            for values in [widen(words, Float32) for words in loaded]:
-                for i in range_constexpr(RUN):
-                    sums[i] += values[i]
+            for i in range_constexpr(self.loads * self.run):
+                sums[i % self.run] += loaded[i // VECTOR][i % VECTOR]
         return sums
 
     @cute.jit
     def nominate(self, sort_keys: Any, finalists: cute.Tensor, top_k: Int32) -> None:
         """List the `top_k` best of this warp's experts, best first. Of equals, the lowest lane has the lowest id."""
         thread = cute.arch.thread_idx()[0]
-        keys = cute.make_rmem_tensor(RUN, Int32)
-        for i in range_constexpr(RUN):
+        keys = cute.make_rmem_tensor(self.run, Int32)
+        for i in range_constexpr(self.run):
             keys[i] = sort_keys[i]
         for place in cutlass.range((thread >> 5) * top_k, ((thread >> 5) + 1) * top_k, unroll=1):
-            best, index = fold(cutlass.max, [keys[i] for i in range(RUN)]), Int32(RUN - 1)
-            for i in range_constexpr(RUN - 2, -1, -1):
+            best, index = fold(cutlass.max, [keys[i] for i in range(self.run)]), Int32(self.run - 1)
+            for i in range_constexpr(self.run - 2, -1, -1):
                 index = Int32(select_(keys[i] == best, Int32(i), index))
             holders = Int32(cute.arch.vote_ballot_sync(best == Int32(cute.arch.warp_redux_sync(best, "max"))))
             wins = (holders & -holders) == (Int32(1) << (thread & 31))
             if wins:
-                finalists[0, place], finalists[1, place] = best, RUN * thread + index
-            for i in range_constexpr(RUN):
+                finalists[0, place], finalists[1, place] = best, self.run * thread + index
+            for i in range_constexpr(self.run):
                 keys[i] = Int32(select_(wins & (index == i), Int32(_TAKEN), keys[i]))
 
     @cute.jit

@@ -17,7 +17,10 @@ SKINNY = [(1, 1, 64, 1), (8, 1, 64, 2), (3, 1, 200, 19), (16, 1, 64, 1), (13, 2,
 TILED = [(64, 1, 64, 1), (17, 1, 128, 2), (256, 1, 256, 8), (300, 1, 328, 11), (70, 3, 192, 9), (4500, 1, 1280, 5)]
 KERNELS = [
     *(pytest.param(f"fp8_rows={fp8}", True, SKINNY, id=f"skinny-fp8={fp8}") for fp8 in (True, False)),
-    *(pytest.param(str(each.spec(True)), True, TILED, id=f"wgmma-{each.tokens}x{each.rows}") for each in plans.HOPPER),
+    *(
+        pytest.param(str(each.spec(True)), True, TILED, id=f"wgmma-{each.tokens}x{each.rows}x{each.stages}")
+        for each in plans.HOPPER
+    ),
     *(
         pytest.param(str(each.spec(False)), False, TILED, id=f"mma-{each.tokens}x{each.rows}")
         for each in plans.PORTABLE

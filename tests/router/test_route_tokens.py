@@ -196,6 +196,22 @@ def test_every_plan(cuda, wgmma):
             assert_routes_right(*inputs, 6)
 
 
+@pytest.mark.parametrize(("experts", "top_k"), [(5, 5), (250, 6), (384, 6), (390, 7), (1024, 32)])
+def test_many_tokens_pick_as_few_do(cuda, experts, top_k):
+    """Whole numbers make the logits exact, and full of ties."""
+    x, gate = (torch.randint(-2, 3, (rows, 64), device=cuda).to(BF16) for rows in (600, experts))
+    table = torch.randint(-1, experts + 1, (9, top_k), device=cuda)
+    token_ids = torch.randint(-1, 10, (600,), device=cuda)
+    for many, few in (
+        ({}, {}),
+        ({"table": table, "token_ids": token_ids}, {"table": table, "token_ids": token_ids[-99:]}),
+    ):
+        for have, want in zip(
+            route_tokens(x, gate, top_k, **many), route_tokens(x[-99:], gate, top_k, **few), strict=True
+        ):
+            assert_same_bits(have[-99:], want)
+
+
 @pytest.mark.parametrize(("experts", "hidden"), [(256, 4096), (384, 7168)])
 @pytest.mark.parametrize("tokens", [1, 4096])
 @pytest.mark.no_dry_run

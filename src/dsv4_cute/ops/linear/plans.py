@@ -11,7 +11,6 @@ from typing import NamedTuple
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
 from dsv4_cute.kernels.linear.geometry import (
     K_TILE_BYTES,
-    SKINNY_BLOCKS_PER_SM,
     SKINNY_ROWS,
     SKINNY_WARPS,
 )
@@ -20,10 +19,14 @@ SKINNY_TOKENS = max(SKINNY_WARPS)  # up to here the skinny kernel is the faster
 _SPLITS = (1, 2, 4, 8)
 _EARLY_BYTES = 16 << 20  # of the weights, prefetched while the kernel before still runs; more would not stay in L2
 
-_L2_RATE = 70e3  # bytes into one SM
+# Fitted to `python -m benchmarks.linear --plans`.
+_SKINNY_K_TILE = 0.19  # of one tile, in one SM
+_SKINNY_ROUND_TRIP = {8: 1.0, 16: 1.4}  # of a warp's loads and its work on them, by the tile's tokens
+_SKINNY_SUMMING = 0.2, 0.9  # in a cluster: for an SM's first block, and for each further one
+_L2_RATE = 55e3  # bytes into one SM, while all are loading
 _PRODUCT_TIME = {64: 0.2, 128: 0.42, 256: 0.76}  # of a k-tile of 128 weight rows, by the tile's tokens
-_ROUND_TRIP = 0.6  # of a load and the work on it, where nothing hides it
-_START_AND_END = 1.5  # of a tiled block
+_START_AND_END = 2.5  # of a tiled block
+_SUMMING = 0.6  # of a split tile, beyond sending the sums
 _EPILOGUE_RATE = 256 * 128 / 1.2  # results that leave by TMA
 
 
@@ -63,14 +66,18 @@ class Tiling(NamedTuple):
         return kernel_spec(f"linear.tiled{'_sm90' * wgmma}.TiledLinear", fp8=fp8, **self._asdict())
 
 
-# Where two blocks fit in an SM, the next kernel's can start, and prefetch, beside this one's.
+PAIRED = Tiling(64, 64, 6, blocks_per_sm=2)  # for many waves of tiles, where one block's start hides behind another
+# The others' stages fill an SM. Where two blocks fit, those that start early pair up on the SMs that are idle then.
 HOPPER = (
-    Tiling(64, 64, 6, blocks_per_sm=2),
-    Tiling(128, 64, 4, blocks_per_sm=2),
+    PAIRED,
+    Tiling(64, 64, 12),
+    Tiling(128, 64, 8),
+    Tiling(128, 64, 8, multicast=True),
+    Tiling(128, 128, 6),
     Tiling(128, 128, 5, tma_store=True, multicast=True),
     Tiling(256, 128, 3, tma_store=True, multicast=True),
 )
-PORTABLE = (Tiling(64, 64, 3, blocks_per_sm=2),)  # within sm_120a's 99 KB
+PORTABLE = (Tiling(64, 64, 3, blocks_per_sm=2), Tiling(128, 128, 3))  # within sm_120a's 99 KB
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,12 +88,12 @@ def choose(gpu: Gpu, wgmma: bool, shape: Shape) -> Plan:
 @functools.lru_cache(maxsize=4096)
 def head_plan(gpu: Gpu, shape: Shape) -> Plan:
     """For `fp8_gemv` past its own kernel's 16 tokens, on Hopper. One tiling serves, since N is large and T is not."""
-    return next(_tiled(gpu, True, shape, HOPPER[0]))[1]
+    return next(_tiled(gpu, True, shape, PAIRED))[1]
 
 
 def candidates(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Plan]]:
     if shape.tokens <= SKINNY_TOKENS or shape.straddles:
-        yield from _skinny(gpu, shape)
+        yield from _skinny(gpu, wgmma, shape)
         return
     for tiling in HOPPER if wgmma else PORTABLE:
         if shape.aligned or not tiling.tma_store:
@@ -94,12 +101,12 @@ def candidates(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Pla
 
 
 def product_kernels(wgmma: bool) -> set[KernelSpec]:
-    skinny = {_skinny_spec(fp8_rows, tokens) for fp8_rows, tokens in ((False, 8), (True, 8), (True, 16))}
+    skinny = {_skinny_spec(wgmma, fp8_rows, tokens) for fp8_rows in (False, True) for tokens in SKINNY_WARPS}
     return skinny | {tiling.spec(wgmma) for tiling in (HOPPER if wgmma else PORTABLE)}
 
 
 def head_kernel() -> KernelSpec:
-    return HOPPER[0].spec(wgmma=True)
+    return PAIRED.spec(wgmma=True)
 
 
 def k_tile_time(tiling: Tiling, tokens: int) -> float:
@@ -112,21 +119,29 @@ def early_k_tiles(rows_at_once: int) -> int:
     return _ceil(_EARLY_BYTES, rows_at_once * K_TILE_BYTES)
 
 
-def _skinny_spec(fp8_rows: bool, tokens: int) -> KernelSpec:
-    return kernel_spec("linear.skinny.SkinnyLinear", fp8_rows=fp8_rows, tokens=tokens)
+def _skinny_blocks_per_sm(wgmma: bool, tokens: int) -> int:
+    """Of full blocks. Three of 16 tokens leave too few registers on the other chips."""
+    return 3 if wgmma and tokens == 16 else 2
 
 
-def _skinny(gpu: Gpu, shape: Shape) -> Iterator[tuple[float, Plan]]:
-    tokens = 16 if shape.tokens > 8 and shape.fp8_rows else 8
+def _skinny_spec(wgmma: bool, fp8_rows: bool, tokens: int) -> KernelSpec:
+    blocks_per_sm = _skinny_blocks_per_sm(wgmma, tokens)
+    return kernel_spec("linear.skinny.SkinnyLinear", fp8_rows=fp8_rows, tokens=tokens, blocks_per_sm=blocks_per_sm)
+
+
+def _skinny(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Plan]]:
+    tokens = 8 if shape.tokens <= 8 else 16
     tiles = _ceil(shape.tokens, tokens) * shape.groups * _ceil(shape.rows, SKINNY_ROWS)
+    spec = _skinny_spec(wgmma, shape.fp8_rows, tokens)
     for split in (split for split in _SPLITS if split <= max(1, shape.k_tiles // 4)):
         k_tiles, per_sm = _ceil(shape.k_tiles, split), _ceil(tiles * split, gpu.sms)
         for warps in sorted({min(k_tiles, 4), min(k_tiles, SKINNY_WARPS[tokens])}):
-            resident = SKINNY_BLOCKS_PER_SM[tokens] * SKINNY_WARPS[tokens] // warps
-            round_trips = _ceil(per_sm, resident) * _ceil(k_tiles, warps) + (split > 1)
-            time = per_sm * k_tiles * SKINNY_ROWS * K_TILE_BYTES / _L2_RATE + round_trips * _ROUND_TRIP
+            resident = _skinny_blocks_per_sm(wgmma, tokens) * SKINNY_WARPS[tokens] // warps
+            round_trips = _ceil(per_sm, resident) * _ceil(k_tiles, warps)
+            time = per_sm * k_tiles * _SKINNY_K_TILE + round_trips * _SKINNY_ROUND_TRIP[tokens]
+            time += _SKINNY_SUMMING[0] + (per_sm - 1) * _SKINNY_SUMMING[1] if split > 1 else 0
             early = early_k_tiles(min(tiles * split, resident * gpu.sms) * SKINNY_ROWS)
-            yield time, Plan(_skinny_spec(shape.fp8_rows, tokens), tiles * split, split, warps, early)
+            yield time, Plan(spec, tiles * split, split, warps, early)
 
 
 def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling) -> Iterator[tuple[float, Plan]]:
@@ -140,10 +155,11 @@ def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling) -> Iterator[tupl
         early = early_k_tiles(_ceil(blocks, down) * tiling.rows)
         yield _START_AND_END + _ceil(tiles, blocks) * tile, Plan(spec, blocks, 1, 0, early)
         return
-    for split in (split for split in _SPLITS if split == 1 or split <= min(shape.k_tiles, 2 * gpu.sms // tiles)):
-        per_sm = _ceil(tiles * split, gpu.sms)
-        time = per_sm * _ceil(shape.k_tiles, split) * k_tile + _ceil(per_sm, tiling.blocks_per_sm) * _START_AND_END
-        summing = _ROUND_TRIP + 4 * tiling.tokens * tiling.rows / _L2_RATE if split > 1 else 0
+    most = 1 if tiling.multicast else max(1, min(shape.k_tiles, tiling.blocks_per_sm * gpu.sms // tiles))
+    for split in (split for split in _SPLITS if split <= most):
+        per_sm = max(_ceil(tiles * split, gpu.sms), 1.5 if tiling.blocks_per_sm > 1 else 1)
+        time = per_sm * _ceil(shape.k_tiles, split) * k_tile + -(-per_sm // tiling.blocks_per_sm) * _START_AND_END
+        summing = _SUMMING + 4 * tiling.tokens * tiling.rows / _L2_RATE if split > 1 else 0
         early = early_k_tiles(_ceil(min(tiles * split, tiling.blocks_per_sm * gpu.sms), down) * tiling.rows)
         yield time + summing, Plan(spec, tiles * split, split, 0, early)
 

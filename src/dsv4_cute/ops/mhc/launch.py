@@ -7,13 +7,15 @@ import torch
 
 from dsv4_cute import jit
 from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
-from dsv4_cute.kernels.mhc.geometry import K_TILE, RECORD, STREAMS, TILE_TOKENS, VECTOR
+from dsv4_cute.kernels.mhc.geometry import K_TILE, POST_TOKENS, RECORD, STREAMS, TILE_TOKENS, VECTOR
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, is_dense
 
 PROJECT = kernel_spec("mhc.project.MhcProject")
 POST = kernel_spec("mhc.post.MhcPost")
-POST_PROJECT = kernel_spec("mhc.post_project.MhcPostProject")
+POST_WARPS = 4
+POST_PROJECT = kernel_spec("mhc.post_project.MhcPostProject", warps=POST_WARPS)
+_PROJECTION_BLOCKS_PER_SM = 2
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -37,7 +39,7 @@ def run_pre(X: torch.Tensor, mixer: Mixer, z: torch.Tensor, post: torch.Tensor, 
     # Blocks store their results while others still read X.
     in_place = hidden % VECTOR == 0 and is_dense(z) and z.untyped_storage() is not X.untyped_storage()
     padded_z = z if in_place else z.new_empty((tokens, X.shape[2]))
-    parts, k_tiles = split_projection(tokens, mixer.fn.shape[1], 2 * jit.gpu_of(X.device).sms)
+    parts, k_tiles = _split_projection(tokens, mixer.fn.shape[1], jit.gpu_of(X.device).sms)
     partials = mixer.fn.new_empty((tokens, parts, RECORD))
     overlap = Overlap(writes=[partials])
     jit.launch(PROJECT, X.device, overlap, x=X.flatten(1), fn=mixer.fn, partials=partials, k_tiles_per_part=k_tiles)
@@ -63,7 +65,7 @@ def run_post_pre(inputs: Tensors, mixer: Mixer, results: Tensors) -> None:
         run_pre(out, mixer, *results[1:])
         return
     mixer = _in_kernel_form(mixer)
-    parts, k_tiles = split_projection(tokens, STREAMS * hidden, jit.gpu_of(X.device).sms)
+    parts = -(-STREAMS * hidden // (POST_WARPS * K_TILE))
     partials = mixer.fn.new_empty((tokens, parts, RECORD))
     jit.launch(
         POST_PROJECT,
@@ -76,18 +78,18 @@ def run_post_pre(inputs: Tensors, mixer: Mixer, results: Tensors) -> None:
         fn=mixer.fn,
         out=out,
         partials=partials,
-        k_tiles_per_part=k_tiles,
+        blocks_per_part=min(-(-tokens // POST_TOKENS), max(1, 8 // POST_WARPS * jit.gpu_of(X.device).sms // parts)),
     )
     _finish(mixer, partials, results, hidden, streams_are_new=True)
 
 
-def split_projection(tokens: int, columns: int, blocks: int) -> tuple[int, int]:
-    """Parts along K, and k-tiles in each: as many parts as give `blocks` blocks, which fill the GPU once.
+def _split_projection(tokens: int, columns: int, sms: int) -> tuple[int, int]:
+    """Parts along K, and k-tiles in each: as many parts as fill the GPU once.
 
     Parts of a single k-tile would cost more in records than they save in time.
     """
     tiles, k_tiles = -(-tokens // TILE_TOKENS), -(-columns // K_TILE)
-    k_tiles_per_part = max(2, -(-k_tiles // max(1, blocks // tiles)))
+    k_tiles_per_part = max(2, -(-k_tiles // max(1, _PROJECTION_BLOCKS_PER_SM * sms // tiles)))
     return -(-k_tiles // k_tiles_per_part), k_tiles_per_part
 
 

@@ -9,15 +9,17 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.jit import Gpu, KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES
-from dsv4_cute.kernels.router.geometry import RUN
+from dsv4_cute.kernels.router.geometry import VECTOR
 from dsv4_cute.ops.common.views import dense, flat
 from dsv4_cute.ops.linear.launch import Operands, aligned_rows, launch_product
-from dsv4_cute.ops.linear.plans import PORTABLE, Plan, Tiling, early_k_tiles, k_tile_time
+from dsv4_cute.ops.linear.plans import PAIRED, PORTABLE, SKINNY_TOKENS, Plan, Tiling, early_k_tiles, k_tile_time
 
-_HOPPER = (Tiling(64, 64, 6, blocks_per_sm=2), Tiling(128, 128, 6), Tiling(128, 192, 5))
+_HOPPER = (PAIRED, Tiling(64, 64, 12), Tiling(128, 128, 6, multicast=True), Tiling(128, 192, 5, multicast=True))
 _PARTS = (1, 2, 4, 8, 16)
-# With few parts there are many tokens, and fewer registers let more of them run at once.
-_FEW_LOADS, _MANY_LOADS = (kernel_spec("router.pick.PickExperts", loads=loads) for loads in (2, 16))
+# For a few tokens, the picks' latency counts. For many it is their instructions, which are fewest in a single warp.
+_FEW_TOKENS = 512
+_QUICKEST = kernel_spec("router.pick.PickExperts", run=4, loads=16)
+_EIGHT, _TWELVE = (kernel_spec("router.pick.PickExperts", run=run, loads=2) for run in (8, 12))
 _LOGITS_RATE = 1.5e6  # bytes of partial logits that are written and read again in a microsecond
 
 
@@ -29,7 +31,7 @@ class RouterPlan(NamedTuple):
 
 def router_kernels(arch: str) -> set[KernelSpec]:
     wgmma = Gpu(arch, 0).wgmma
-    return {tiling.spec(wgmma, fp8=False) for tiling in (_HOPPER if wgmma else PORTABLE)} | {_FEW_LOADS, _MANY_LOADS}
+    return {tiling.spec(wgmma, fp8=False) for tiling in (_HOPPER if wgmma else PORTABLE)} | {_QUICKEST, _EIGHT, _TWELVE}
 
 
 def run_router(
@@ -46,7 +48,7 @@ def run_router(
     if hidden % 8:  # TMA needs rows of whole 16 bytes
         x, gate = (torch.nn.functional.pad(matrix, (0, -hidden % 8)) for matrix in (x, gate))
     plan = choose(gpu, gpu.wgmma, tokens, experts, hidden)
-    logits = weights.new_empty((tokens, plan.parts, experts + -experts % RUN))
+    logits = weights.new_empty((tokens, plan.parts, experts + -experts % VECTOR))
     # Any copy comes first: the picks read these early, and so must follow the product directly.
     early = {
         "bias": weights.new_empty(0) if bias is None else dense(bias, 4),
@@ -56,7 +58,7 @@ def run_router(
     operands = Operands(aligned_rows(x), None, gate)
     launch_product(plan.product, operands, logits, outputs=experts, k_tiles=plan.k_tiles, group_step=(0, plan.k_tiles))
     jit.launch(
-        _FEW_LOADS if plan.parts <= 4 else _MANY_LOADS,
+        _QUICKEST if tokens <= _FEW_TOKENS else _EIGHT if experts <= 32 * 8 else _TWELVE,
         x.device,
         Overlap(reads_early=list(early.values())),
         logits=logits,
@@ -77,13 +79,16 @@ def candidates(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) ->
     """Each with an estimate of its microseconds. The product takes the parts of K as its groups."""
     all_k_tiles = -(-2 * hidden // K_TILE_BYTES)
     for tiling in _HOPPER if wgmma else PORTABLE:
-        across = -(-experts // tiling.rows)
+        sharers = 2 if tiling.multicast else 1
+        across = -(-experts // (tiling.rows * sharers)) * sharers
         for k_tiles in sorted({-(-all_k_tiles // parts) for parts in _PARTS}, reverse=True):
             parts = -(-all_k_tiles // k_tiles)
             blocks = -(-tokens // tiling.tokens) * across * parts
             per_sm = -(-blocks // gpu.sms)
             time = per_sm * k_tiles * k_tile_time(tiling, tokens) + 4 * tokens * parts * experts / _LOGITS_RATE
             product = Plan(tiling.spec(wgmma, fp8=False), blocks, 1, 0, early_k_tiles(across * parts * tiling.rows))
+            if per_sm < tiling.blocks_per_sm and tokens > SKINNY_TOKENS:
+                time *= 1.5  # some blocks start early, and pair up on the SMs that are idle then
             yield time + 1.5 * -(-per_sm // tiling.blocks_per_sm), RouterPlan(product, parts, k_tiles)
 
 
