@@ -65,15 +65,18 @@ class Checkpoint(NamedTuple):
 
 
 @torch.no_grad()
-def build(format, **settings):
-    """A checkpoint in one of FORMATS. `settings` replace those of transformers' config."""
+def build(format, draw=None, **settings):
+    """A checkpoint in one of FORMATS. `settings` replace those of transformers' config.
+
+    `draw(name, tensor)` fills each of the model's tensors, in place of the draw that suits the servers' tests.
+    """
     torch.manual_seed(0)
     config, release_config = describe(format, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     convert = {"v4": _v4, "gpt-oss": _gpt_oss, "modelopt": _modelopt, "compressed-tensors": _compressed}[format]
     tensors = {}
     for name, tensor in model.state_dict().items():
-        _draw(name, tensor)
+        (draw or _draw)(name, tensor)
         tensors |= {key: value.contiguous().clone() for key, value in convert(name, tensor)}
     return Checkpoint(tensors, release_config, model)
 

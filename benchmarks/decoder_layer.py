@@ -1,0 +1,160 @@
+"""The layer of examples/decoder_layer.py, of ratio 4, on one of 8 ranks: python -m benchmarks.decoder_layer
+
+It runs in one CUDA graph, with weights from device memory and no all-reduce. Up to 128 tokens are one for each request,
+and more are one request's prefill; all end at 8192 tokens of context. A step's time is how much shorter the graph is
+without it, since neighbouring kernels overlap.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+import dsv4_cute as dc
+from benchmarks import harness
+from examples import decoder_layer as example
+from testkit.inputs import mhc_parameters, normal, random_experts
+
+RANKS, CONTEXT, TOP_K, COPIES = 8, 8192, 6, 4
+E4M3 = torch.float8_e4m3fn
+
+
+class Model(NamedTuple):
+    hidden: int
+    heads: int
+    query_rank: int
+    experts: int
+    intermediate: int
+    picks: int
+
+
+MODELS = {"flash": Model(4096, 64, 1024, 256, 2048, 512), "pro": Model(7168, 128, 1536, 384, 3072, 1024)}
+
+
+def random_layer(model: Model, experts: dc.Experts) -> example.DecoderLayer:
+    """Its tensors are one rank's share already."""
+    device, hidden, heads, width = experts.device, model.hidden, model.heads // RANKS, experts.intermediate_size
+    fp8 = {
+        "attn.wq_a": (model.query_rank, hidden),
+        "attn.wkv": (512, hidden),
+        "attn.wq_b": (heads * 512, model.query_rank),
+        "attn.indexer.wq_b": (8192, model.query_rank),
+        "attn.wo_a": (heads * 128, 4096),
+        "attn.wo_b": (hidden, heads * 128),
+        **{f"ffn.shared_experts.{name}": (width, hidden) for name in ("w1", "w3")},
+        "ffn.shared_experts.w2": (hidden, width),
+    }
+    bf16 = {"ffn.gate": model.experts, "attn.indexer.weights_proj": 64}
+    norms = {"attn.q_norm": model.query_rank, "attn.kv_norm": 512}
+    tensors = {"attn.attn_sink": torch.randn(heads, device=device)}
+    tensors["ffn.gate.bias"] = torch.zeros(model.experts, device=device)
+    for name, channels in ("attn.compressor", 512), ("attn.indexer.compressor", 128):
+        bf16 |= {f"{name}.wkv": 2 * channels, f"{name}.wgate": 2 * channels}
+        norms[f"{name}.norm"], tensors[f"{name}.ape"] = channels, torch.randn(4, 2 * channels, device=device)
+    for name, (rows, columns) in fp8.items():
+        tensors[f"{name}.weight"] = normal(rows, columns, device=device).to(E4M3)
+        tensors[f"{name}.scale"] = torch.full((rows // 128, columns // 128), 121, dtype=torch.uint8, device=device)
+    tensors |= {f"{name}.weight": normal(rows, hidden, device=device) / hidden**0.5 for name, rows in bf16.items()}
+    tensors |= {f"{name}.weight": 1 + normal(size, device=device) / 4 for name, size in norms.items()}
+    for block in "attn", "ffn":
+        names = f"hc_{block}_fn", f"hc_{block}_scale", f"hc_{block}_base", f"{block}_norm.weight"
+        tensors |= zip(names, mhc_parameters(hidden, device), strict=True)
+    config = {"num_experts_per_tok": TOP_K, "routed_scaling_factor": 1.5, "index_topk": model.picks}
+    return example.DecoderLayer(tensors, experts, config | {"max_position_embeddings": CONTEXT})
+
+
+def filled_cache(batch: int) -> example.Cache:
+    device = harness.device()
+    cache = example.Cache(batch, CONTEXT, 4, device)
+    cache.state.zero_(), cache.key_state.zero_()
+    for pages in cache.window, cache.entries, cache.keys:
+        store, width = (dc.store_indexer_keys, 128) if pages is cache.keys else (dc.store_kv, 512)
+        slots = torch.arange(len(pages) * example.PAGE, dtype=torch.int32, device=device)
+        store(pages, normal(len(slots), width, device=device), slots)
+    return cache
+
+
+def steps_of(layer: Callable[[], Any]) -> list[tuple[partial, Any]]:
+    """The layer's calls, each with its result."""
+    steps = []
+
+    def record(function: Callable, *arguments: Any, **options: Any) -> Any:
+        steps.append((partial(function, *arguments, **options), function(*arguments, **options)))
+        return steps[-1][1]
+
+    library = SimpleNamespace(**{name: partial(record, getattr(dc, name)) for name in dc.__all__})
+    with mock.patch.object(example, "dc", library), mock.patch.object(torch, "mm", partial(record, torch.mm)):
+        layer()
+    return steps
+
+
+def floor(call: partial, result: Any, model: Model, batch: int) -> float:
+    """The longer of moving the step's operands once, and of its arithmetic. A cache counts as far as it is read."""
+    name, (first, second, *_) = call.func.__name__, (*call.args, None)
+    operands = [*call.args, *(result if isinstance(result, tuple) else [result])]
+    moved = sum(
+        each.nbytes for each in operands if isinstance(each, torch.Tensor) and each.shape[1:2] != (example.PAGE,)
+    )
+    if name == "fp8_linear":
+        return harness.floor_microseconds(moved + second.values.nbytes, 2 * len(first) * second.values.numel(), E4M3)
+    if name in ("mm", "route_tokens"):
+        return harness.floor_microseconds(moved, 2 * len(first) * second.numel())
+    if name == "paged_indexer_topk":
+        return harness.floor_microseconds(batch * CONTEXT // 4 * 132, 2 * first.numel() * CONTEXT // 4, E4M3)
+    if name == "sparse_attention":
+        entries = example.WINDOW + model.picks
+        return harness.floor_microseconds(2 * first.nbytes + batch * entries * 584, 4 * first.numel() * entries)
+    if name == "run_moe":
+        weights, live = 3 * second.intermediate_size * model.hidden, len(call.args[2].unique())
+        return harness.floor_microseconds(moved + live * weights * 17 / 32, 2 * len(first) * TOP_K * weights)
+    return harness.floor_microseconds(moved)
+
+
+def measure(model: Model, layers: list[example.DecoderLayer], tokens: int, by_step: bool) -> None:
+    device, batch = harness.device(), tokens if tokens <= 128 else 1
+    positions = torch.arange(CONTEXT - tokens // batch, CONTEXT, device=device).expand(batch, -1)
+    step = example.Step(torch.zeros_like(positions), positions, CONTEXT, 4)
+    # A large batch's cache exceeds L2 by itself.
+    caches = [filled_cache(batch) for _ in layers] if batch <= 16 else [filled_cache(batch)] * len(layers)
+    residual = example.first_residual(normal(tokens, model.hidden, device=device))
+    calls = [partial(layer, residual, step, cache) for layer, cache in zip(layers, caches, strict=True)]
+    assert calls[0]().y.isfinite().all()
+    whole, recorded = harness.microseconds(calls * 2, seconds=0.03), [steps_of(call) for call in calls]
+    floors = [floor(call, result, model, batch) for call, result in recorded[0]]
+
+    def without(skipped: int | None) -> float:
+        kept = [call for steps in recorded for index, (call, _) in enumerate(steps) if index != skipped]
+        return harness.microseconds(kept, seconds=0.02) * len(kept) / len(recorded)
+
+    table = harness.Table({f"{tokens} tokens": "", "floor": ".1f", "us": ".1f"}, first_width=28)
+    everything = without(None) if by_step else None
+    for index, (call, _) in enumerate(recorded[0] if by_step else []):
+        shape = " {} x {}".format(*call.args[1].shape) if call.func is dc.fp8_linear else ""
+        table.row(call.func.__name__ + shape, floors[index], everything - without(index))
+    table.row("the whole layer", sum(floors), whole)
+    print()
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 4096])
+    parser.add_argument("--no-steps", action="store_true", help="time only the whole layer")
+    options = parser.parse_args()
+    print(f"{harness.card()}; reads {harness.read_rate() / 1e6:.2f} TB/s")
+    for name in options.models:
+        model, copies = MODELS[name], 1 if harness.is_dry_run() else COPIES
+        sizes = model.experts, model.hidden, model.intermediate // RANKS
+        layers = [random_layer(model, random_experts("mxfp4", *sizes, harness.device())[0]) for _ in range(copies)]
+        print(f"\n{name}\n")
+        for tokens in options.tokens:
+            measure(model, layers, tokens, by_step=not (options.no_steps or harness.is_dry_run()))
+
+
+if __name__ == "__main__":
+    main()
