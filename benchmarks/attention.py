@@ -17,6 +17,7 @@ import torch
 import dsv4_cute as dc
 from benchmarks import attention_peers as peers
 from benchmarks import harness
+from benchmarks.sglang_kernels import sglang_kernels
 from dsv4_cute.ops.attention import api
 from testkit.attention import empty_cache, exact_attention, read_entries
 from testkit.compare import assert_rows_close, row_errors
@@ -130,7 +131,7 @@ def store(tokens: int, with_peers: set[str]) -> Case:
     options = {"eps": EPS, "weight": weight, "rope": rope(), "positions": positions}
     contenders = {"ours": [partial(dc.store_kv, cache, each, slots, **options) for each in inputs_like(kv)]}
     if "sglang" in with_peers:
-        their_cache, write = empty_cache(16, 256, device), peers.sglang("elementwise").fused_k_norm_rope_flashmla
+        their_cache, write = empty_cache(16, 256, device), sglang_kernels("dsv4.elementwise").fused_k_norm_rope_flashmla
         arguments = weight, EPS, peers.as_complex(rope()), positions, slots, peers.whole_pages(their_cache), 256
         contenders["peer"] = [partial(write, each, *arguments) for each in inputs_like(kv)]
         # What SGLang wrote gives the same answer, but for the few values that it rounds the other way.
@@ -147,7 +148,7 @@ def queries(tokens: int, with_peers: set[str]) -> Case:
     options = {"rope": rope(), "positions": positions, "hadamard": True, "scale": scale}
     contenders = {"ours": [partial(dc.indexer_queries, each, weights, **options) for each in inputs_like(q)]}
     if "sglang" in with_peers:
-        theirs, turns = peers.sglang("elementwise").fused_q_indexer_rope_hadamard_quant, peers.as_complex(rope())
+        theirs, turns = sglang_kernels("dsv4.elementwise").fused_q_indexer_rope_hadamard_quant, peers.as_complex(rope())
         contenders["peer"] = [partial(theirs, each, weights, scale, turns, positions) for each in inputs_like(q)]
     return Case(contenders, 3 * q.numel())
 

@@ -3,33 +3,15 @@
 Planning calls are made outside what is timed: a server makes them once for all layers.
 """
 
-import functools
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
-from types import ModuleType
-from unittest import mock
 
 import torch
+
+from benchmarks.sglang_kernels import sglang_kernels
 
 Call = Callable[[], torch.Tensor]
 FEWEST_HEADS = 64  # that FlashMLA takes: the servers pad to it
 SCALE, EPS = 512**-0.5, 1e-6
-
-
-@functools.cache
-def sglang(name: str) -> ModuleType:
-    """One module of its V4 kernels alone: importing its packages would pull in the whole server."""
-    host = mock.Mock(get_cuda_version=lambda: (13, 0), is_hip=bool, is_xpu=bool, is_gfx942_supported=bool)
-    host.register_custom_op = lambda function=None, **options: function or (lambda function: function)
-    for module in "utils", "srt", "srt.environ", "srt.utils", "srt.utils.common", "srt.utils.custom_op":
-        sys.modules.setdefault(f"sglang.{module}", host)
-    for package in "sglang", "sglang.jit_kernel", "sglang.jit_kernel.dsv4":
-        sys.modules[package] = sys.modules.get(package) or importlib.util.module_from_spec(
-            importlib.util.find_spec(package)
-        )
-    return importlib.import_module(f"sglang.jit_kernel.dsv4.{name}")
 
 
 def as_complex(rope: torch.Tensor) -> torch.Tensor:
@@ -77,7 +59,7 @@ def between_turns(
     positions: torch.Tensor,
 ) -> torch.Tensor:
     """Norm and turn q into the padded `staged`, attend, and turn the result back."""
-    heads, kernels = q.shape[1], sglang("elementwise")
+    heads, kernels = q.shape[1], sglang_kernels("dsv4.elementwise")
     kernels.fused_q_norm_rope(q, staged[:, :heads], EPS, turns, positions)
     result = attend(staged)[:, :heads]
     kernels.fused_rope_inplace(result[..., 448:], None, turns, positions, True)
@@ -86,7 +68,7 @@ def between_turns(
 
 def compressor(ratio: int, width: int, tokens: int, decode: bool, turns: torch.Tensor) -> Callable[..., None]:
     """A function of projected rows, a state (requests x w, ratio, 2 w d) and a cache: pool, norm, turn and store."""
-    kernels, device = sglang("compress"), turns.device
+    kernels, device = sglang_kernels("dsv4.compress"), turns.device
     rows = torch.arange(tokens, device=device)
     if decode:
         plan = kernels.CompressorDecodePlan.generate_legacy(ratio, rows, 8192 + rows)

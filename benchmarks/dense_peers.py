@@ -1,33 +1,13 @@
 """DeepGEMM's FP8 products (sgl-deep-gemm 0.1.4.post1), and SGLang's quantizer and router (sglang 0.5.16)."""
 
-import functools
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
-from types import ModuleType
-from unittest import mock
 
 import torch
 
+from benchmarks.sglang_kernels import sglang_kernels
 from dsv4_cute import Fp8Weight
 
 Call = Callable[[], torch.Tensor]
-
-
-@functools.cache
-def _sglang(module: str) -> ModuleType:
-    """One module alone: importing its packages would pull in the whole server."""
-    host = mock.Mock(get_cuda_version=lambda: (13, 0))
-    host.is_hip = host.is_xpu = host.is_gfx942_supported = lambda *_: False
-    host.register_custom_op = lambda function=None, **_: function or (lambda function: function)
-    for name in "utils", "srt", "srt.environ", "srt.utils", "srt.utils.common", "srt.utils.custom_op":
-        sys.modules.setdefault(f"sglang.{name}", host)
-    words = f"sglang.{module}".split(".")
-    for name in (".".join(words[:count]) for count in range(1, len(words))):
-        if name not in sys.modules:
-            sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    return importlib.import_module(f"sglang.{module}")
 
 
 def linear(x: torch.Tensor, weight: Fp8Weight, out: torch.Tensor) -> Call:
@@ -35,7 +15,7 @@ def linear(x: torch.Tensor, weight: Fp8Weight, out: torch.Tensor) -> Call:
     import deep_gemm
 
     deep_gemm.set_pdl(True)  # dependent launch is off by default
-    quantize = _sglang("jit_kernel.per_token_group_quant_8bit_v2").per_token_group_quant_8bit_v2
+    quantize = sglang_kernels("per_token_group_quant_8bit_v2").per_token_group_quant_8bit_v2
     rows, tokens = x.flatten(1), len(x)
     codes = torch.empty_like(rows, dtype=torch.float8_e4m3fn)
     scales = torch.empty(rows.shape[1] // 128, tokens + -tokens % 4, device=x.device)[:, :tokens].T  # as DeepGEMM reads
@@ -57,8 +37,8 @@ def linear(x: torch.Tensor, weight: Fp8Weight, out: torch.Tensor) -> Call:
 def router(x: torch.Tensor, gate: torch.Tensor, top_k: int, bias: torch.Tensor, scale: float) -> torch.Tensor:
     """The weights. The product is chosen by SGLang's own rule."""
     if len(x) <= 16:
-        logits = _sglang("jit_kernel.dsv3_router_gemm").dsv3_router_gemm(x, gate, out_dtype=torch.float32)
+        logits = sglang_kernels("dsv3_router_gemm").dsv3_router_gemm(x, gate, out_dtype=torch.float32)
     else:
         logits = torch.mm(x, gate.T, out_dtype=torch.float32)
-    pick = _sglang("jit_kernel.moe_fused_gate").moe_fused_gate
+    pick = sglang_kernels("moe_fused_gate").moe_fused_gate
     return pick(logits, bias, top_k, "sqrtsoftplus", 0, True, scale, True)[0]

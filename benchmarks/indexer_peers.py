@@ -3,29 +3,15 @@
 Their planning calls are made here, outside what is timed: a server makes them once for all layers.
 """
 
-import functools
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
 from types import ModuleType
-from unittest import mock
 
 import torch
 
+from benchmarks.sglang_kernels import sglang_kernels
 from dsv4_cute import Fp8Tensor
 
 Call = Callable[[], torch.Tensor]
-
-
-@functools.cache
-def sglang_top_k() -> ModuleType:
-    """The top-k module alone: importing its packages would pull in the whole server."""
-    for name in "sglang", "sglang.jit_kernel", "sglang.jit_kernel.dsv4":
-        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    for name in "sglang.utils", "sglang.srt.environ", "sglang.srt.utils.common":
-        sys.modules[name] = mock.Mock(get_cuda_version=lambda: (13, 0))
-    return importlib.import_module("sglang.jit_kernel.dsv4.topk")
 
 
 def _deep_gemm() -> ModuleType:
@@ -54,7 +40,7 @@ def dense_scores(q: torch.Tensor, keys: Fp8Tensor, weights: torch.Tensor, ends: 
 
 def then_top_k(scores: Call, lengths: torch.Tensor, table: torch.Tensor, k: int) -> Call:
     """`table` has a row for each row of scores."""
-    sglang = sglang_top_k()
+    sglang = sglang_kernels("dsv4.topk")
     plan, out = sglang.plan_topk_v2(lengths), lengths.new_empty(len(lengths), k)
 
     def call() -> torch.Tensor:

@@ -8,7 +8,8 @@ from types import ModuleType
 
 import torch
 
-from benchmarks import harness, indexer_peers
+from benchmarks import harness
+from benchmarks.sglang_kernels import sglang_kernels
 from dsv4_cute import topk_indices
 
 K, PAGE, CALLS = 1024, 64, 16
@@ -50,7 +51,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-peer", action="store_true", help="leave SGLang out")
-    sglang = None if parser.parse_args().no_peer or harness.is_dry_run() else indexer_peers.sglang_top_k()
+    sglang = None if parser.parse_args().no_peer or harness.is_dry_run() else sglang_kernels("dsv4.topk")
     torch.manual_seed(0)
     print(f"{harness.card()}, k = {K}, microseconds")
     table = harness.Table({"rows x scores": "", "ours": ".1f", "SGLang": ".1f", "speed-up": ".2f", "sorted": ".1f"}, 36)
