@@ -12,8 +12,9 @@ demo: $(INSTALLED)
 	$(BIN)/dsv4-cute demo
 
 # One thread each, or the processes' thread pools would fight for the same cores.
+# Files go in their own order, so that tests/compile, the longest by far, starts early.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Each server runs in an environment of its own, $(SERVER_VENVS)/NAME, which is made if it is missing.
 test-servers: $(SERVERS:%=$(SERVER_VENVS)/%/.installed)
