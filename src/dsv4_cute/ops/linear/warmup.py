@@ -39,7 +39,7 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
     if model.fp8_linear:
         # With SwiGLU, 448 rows lie across their block scales, which the skinny kernel takes for any number of tokens.
         yield from forms(model, _fp8_linear, 6e-3, outputs=(448,), form=("swiglu", "grouped"), rows=(BF16, "fp8"))
-        yield from forms(model, _fp8_linear, 6e-3, outputs=(2048, 8192), form=("plain",), rows=(BF16,))
+        yield from forms(model, _fp8_linear, 6e-3, outputs=(2048, 8192, 16384), form=("plain",), rows=(BF16,))
 
 
 def _fp8_linear(model: Manifest, inputs: Inputs, tokens: int, outputs: int, form: str, rows: str | torch.dtype) -> Any:
