@@ -1,7 +1,8 @@
-"""What each format costs on trained weights: a small model's MLPs, quantized and run through `run_moe` on the CPU.
+"""What each format costs on trained weights: a small model's MLPs, quantized and run through `run_moe`.
 
 The weights are rounded to nearest, with no calibration. The default text was written for this project by a
-language model, so the measured model has not been trained on it.
+language model, so the measured model has not been trained on it. The CPU sums in fp32 in every mode, so only
+`--device cuda` shows what Hopper's short FP8 accumulator costs.
 """
 
 import argparse
@@ -19,6 +20,7 @@ CASES = {
     "NVFP4, bf16 rows": (quantize_nvfp4, "bf16"),
     "MXFP4, bf16 rows": (quantize_mxfp4, "bf16"),
     "MXFP4, FP8 rows": (quantize_mxfp4, "fp8"),
+    "MXFP4, fp8_fast": (quantize_mxfp4, "fp8_fast"),
 }
 
 
@@ -32,8 +34,8 @@ class QuantizedMLP(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.flatten(0, -2).bfloat16()
-        ids = torch.zeros(len(rows), 1, dtype=torch.int32)
-        return run_moe(rows, self.experts, ids, torch.ones(len(rows), 1)).view(x.shape).to(x.dtype)
+        ids, weights = rows.new_zeros(len(rows), 1, dtype=torch.int32), rows.new_ones(len(rows), 1, dtype=torch.float32)
+        return run_moe(rows, self.experts, ids, weights).view(x.shape).to(x.dtype)
 
 
 @torch.no_grad()
@@ -41,11 +43,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama-style model's name or folder")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("head_accuracy.txt"))
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(arguments.device)
     text = arguments.text.read_text(encoding="utf-8-sig")
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids[:, :WINDOW]
+    tokens = tokens.to(arguments.device)
 
     def log_probabilities() -> torch.Tensor:
         return model(tokens, use_cache=False).logits[0, :-1].log_softmax(-1)
