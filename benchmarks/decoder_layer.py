@@ -2,69 +2,26 @@
 
 It runs in one CUDA graph, with weights from device memory and no all-reduce. Up to 128 tokens are one for each request,
 and more are one request's prefill; all end at 8192 tokens of context. A step's time is how much shorter the graph is
-without it, since neighbouring kernels overlap.
+without it, since neighbouring kernels overlap. `--batch-invariant` times the whole layer in both modes instead.
 """
 
 import argparse
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 
 import dsv4_cute as dc
 from benchmarks import harness
+from dsv4_cute.ops.common.invariance import batch_invariance
 from examples import decoder_layer as example
-from testkit.inputs import mhc_parameters, normal, random_experts
+from testkit.inputs import normal, random_experts
+from testkit.layer import CONTEXT, E4M3, MODELS, RANKS, TOP_K, Model, random_layer
 
-RANKS, CONTEXT, TOP_K, COPIES = 8, 8192, 6, 4
-E4M3 = torch.float8_e4m3fn
-
-
-class Model(NamedTuple):
-    hidden: int
-    heads: int
-    query_rank: int
-    experts: int
-    intermediate: int
-    picks: int
-
-
-MODELS = {"flash": Model(4096, 64, 1024, 256, 2048, 512), "pro": Model(7168, 128, 1536, 384, 3072, 1024)}
-
-
-def random_layer(model: Model, experts: dc.Experts) -> example.DecoderLayer:
-    """Its tensors are one rank's share already."""
-    device, hidden, heads, width = experts.device, model.hidden, model.heads // RANKS, experts.intermediate_size
-    fp8 = {
-        "attn.wq_a": (model.query_rank, hidden),
-        "attn.wkv": (512, hidden),
-        "attn.wq_b": (heads * 512, model.query_rank),
-        "attn.indexer.wq_b": (8192, model.query_rank),
-        "attn.wo_a": (heads * 128, 4096),
-        "attn.wo_b": (hidden, heads * 128),
-        **{f"ffn.shared_experts.{name}": (width, hidden) for name in ("w1", "w3")},
-        "ffn.shared_experts.w2": (hidden, width),
-    }
-    bf16 = {"ffn.gate": model.experts, "attn.indexer.weights_proj": 64}
-    norms = {"attn.q_norm": model.query_rank, "attn.kv_norm": 512}
-    tensors = {"attn.attn_sink": torch.randn(heads, device=device)}
-    tensors["ffn.gate.bias"] = torch.zeros(model.experts, device=device)
-    for name, channels in ("attn.compressor", 512), ("attn.indexer.compressor", 128):
-        bf16 |= {f"{name}.wkv": 2 * channels, f"{name}.wgate": 2 * channels}
-        norms[f"{name}.norm"], tensors[f"{name}.ape"] = channels, torch.randn(4, 2 * channels, device=device)
-    for name, (rows, columns) in fp8.items():
-        tensors[f"{name}.weight"] = normal(rows, columns, device=device).to(E4M3)
-        tensors[f"{name}.scale"] = torch.full((rows // 128, columns // 128), 121, dtype=torch.uint8, device=device)
-    tensors |= {f"{name}.weight": normal(rows, hidden, device=device) / hidden**0.5 for name, rows in bf16.items()}
-    tensors |= {f"{name}.weight": 1 + normal(size, device=device) / 4 for name, size in norms.items()}
-    for block in "attn", "ffn":
-        names = f"hc_{block}_fn", f"hc_{block}_scale", f"hc_{block}_base", f"{block}_norm.weight"
-        tensors |= zip(names, mhc_parameters(hidden, device), strict=True)
-    config = {"num_experts_per_tok": TOP_K, "routed_scaling_factor": 1.5, "index_topk": model.picks}
-    return example.DecoderLayer(tensors, experts, config | {"max_position_embeddings": CONTEXT})
+COPIES = 4
 
 
 def filled_cache(batch: int) -> example.Cache:
@@ -87,7 +44,10 @@ def steps_of(layer: Callable[[], Any]) -> list[tuple[partial, Any]]:
         return steps[-1][1]
 
     library = SimpleNamespace(**{name: partial(record, getattr(dc, name)) for name in dc.__all__})
-    with mock.patch.object(example, "dc", library), mock.patch.object(torch, "mm", partial(record, torch.mm)):
+    with (
+        mock.patch.multiple(example, dc=library, invariant_product=partial(record, example.invariant_product)),
+        mock.patch.object(torch, "mm", partial(record, torch.mm)),
+    ):
         layer()
     return steps
 
@@ -101,7 +61,7 @@ def floor(call: partial, result: Any, model: Model, batch: int) -> float:
     )
     if name == "fp8_linear":
         return harness.floor_microseconds(moved + second.values.nbytes, 2 * len(first) * second.values.numel(), E4M3)
-    if name in ("mm", "route_tokens"):
+    if name in ("mm", "invariant_product", "route_tokens"):
         return harness.floor_microseconds(moved, 2 * len(first) * second.numel())
     if name == "paged_indexer_topk":
         return harness.floor_microseconds(batch * CONTEXT // 4 * 132, 2 * first.numel() * CONTEXT // 4, E4M3)
@@ -114,14 +74,36 @@ def floor(call: partial, result: Any, model: Model, batch: int) -> float:
     return harness.floor_microseconds(moved)
 
 
-def measure(model: Model, layers: list[example.DecoderLayer], tokens: int, by_step: bool) -> None:
-    device, batch = harness.device(), tokens if tokens <= 128 else 1
+def requests_of(tokens: int) -> int:
+    return tokens if tokens <= 128 else 1
+
+
+def layer_calls(model: Model, layers: list[example.DecoderLayer], tokens: int) -> list[partial]:
+    device, batch = harness.device(), requests_of(tokens)
     positions = torch.arange(CONTEXT - tokens // batch, CONTEXT, device=device).expand(batch, -1)
     step = example.Step(torch.zeros_like(positions), positions, CONTEXT, 4)
     # A large batch's cache exceeds L2 by itself.
     caches = [filled_cache(batch) for _ in layers] if batch <= 16 else [filled_cache(batch)] * len(layers)
     residual = example.first_residual(normal(tokens, model.hidden, device=device))
-    calls = [partial(layer, residual, step, cache) for layer, cache in zip(layers, caches, strict=True)]
+    return [partial(layer, residual, step, cache) for layer, cache in zip(layers, caches, strict=True)]
+
+
+def compare_modes(model: Model, layers: list[example.DecoderLayer], token_counts: list[int]) -> None:
+    def in_mode(invariant: bool, call: partial) -> example.Residual:
+        with batch_invariance(invariant):
+            return call()
+
+    table = harness.Table({"tokens": "", "default, us": ".1f", "invariant, us": ".1f", "cost": "+.1%"}, first_width=8)
+    for tokens in token_counts:
+        calls = layer_calls(model, layers, tokens)
+        assert all(in_mode(invariant, calls[0]).y.isfinite().all() for invariant in (False, True))
+        contenders = {str(mode): [partial(in_mode, mode, call) for call in calls * 2] for mode in (False, True)}
+        default, invariant = harness.compare(contenders, seconds=0.05).values()
+        table.row(tokens, default, invariant, invariant / default - 1)
+
+
+def measure(model: Model, layers: list[example.DecoderLayer], tokens: int, by_step: bool) -> None:
+    calls, batch = layer_calls(model, layers, tokens), requests_of(tokens)
     assert calls[0]().y.isfinite().all()
     whole, recorded = harness.microseconds(calls * 2, seconds=0.03), [steps_of(call) for call in calls]
     floors = [floor(call, result, model, batch) for call, result in recorded[0]]
@@ -145,6 +127,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 4096])
     parser.add_argument("--no-steps", action="store_true", help="time only the whole layer")
+    parser.add_argument("--batch-invariant", action="store_true", help="compare that mode with the default one")
     options = parser.parse_args()
     print(f"{harness.card()}; reads {harness.read_rate() / 1e6:.2f} TB/s")
     for name in options.models:
@@ -152,7 +135,9 @@ def main() -> None:
         sizes = model.experts, model.hidden, model.intermediate // RANKS
         layers = [random_layer(model, random_experts("mxfp4", *sizes, harness.device())[0]) for _ in range(copies)]
         print(f"\n{name}\n")
-        for tokens in options.tokens:
+        if options.batch_invariant or harness.is_dry_run():
+            compare_modes(model, layers, options.tokens)
+        for tokens in [] if options.batch_invariant else options.tokens:
             measure(model, layers, tokens, by_step=not (options.no_steps or harness.is_dry_run()))
 
 

@@ -17,6 +17,8 @@ import torch
 from safetensors import safe_open
 
 import dsv4_cute as dc
+from dsv4_cute.ops.common.invariance import is_batch_invariant
+from dsv4_cute.ops.router.product import invariant_product
 
 WINDOW, PAGE, EPS = 128, 64, 1e-6
 HEAD, INDEX_HEAD = 512, 128  # channels
@@ -138,7 +140,9 @@ class DecoderLayer:
 
     def compress(self, x: torch.Tensor, low_rank: torch.Tensor, step: Step, cache: Cache) -> dict[str, torch.Tensor]:
         """Keep the entries that these tokens close. Returns which entries each token attends to."""
-        if x.is_cpu:  # where torch has no bf16 product with an fp32 result
+        if is_batch_invariant():  # which torch's products are not
+            projected = invariant_product(x, self.bf16_projections)
+        elif x.is_cpu:  # where torch has no bf16 product with an fp32 result
             projected = x.float() @ self.bf16_projections.float().T
         else:
             projected = torch.mm(x, self.bf16_projections.T, out_dtype=torch.float32)

@@ -17,6 +17,7 @@ from dsv4_cute.jit.errors import SelfCheckFailed
 from dsv4_cute.jit.inventory import survey
 from dsv4_cute.jit.runtime import current_gpu
 from dsv4_cute.jit.toolchain import default_cuda, installed_version
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.warming.manifest import Manifest, read_manifest
 from dsv4_cute.warming.self_check import Comparer, Trial, plan_trials
 from dsv4_cute.warming.warm import warm_kernels
@@ -60,6 +61,7 @@ def _facts(device: torch.device | None) -> dict[str, str | None]:
         "python": platform.python_version(),
         "gpu": None if device is None else torch.cuda.get_device_name(),
         "compiling": "forbidden" if cache.compiling_forbidden() else "allowed",
+        "batch-invariant": "on" if is_batch_invariant() else "off",
     }
 
 

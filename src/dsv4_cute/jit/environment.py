@@ -1,13 +1,23 @@
-"""The environment variables of the cache. They are read at each use; docs/deployment.md describes them."""
+"""Reading environment variables. Those of the cache are read at each use; docs/deployment.md describes them."""
 
 import os
 from pathlib import Path
 
 import platformdirs
 
+_OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
+
 
 def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return os.environ.get(variable, "").strip().lower() not in _OFF
+
+
+def read_switch(variable: str) -> bool:
+    """`is_set`, for a variable that changes results: there a value that is neither on nor off is an error."""
+    value = os.environ.get(variable, "")
+    if value.strip().lower() not in (*_OFF, *_ON):
+        raise ValueError(f"{variable} must be 1 or 0, or unset, but is {value!r}")
+    return is_set(variable)
 
 
 def cache_folder() -> Path | None:

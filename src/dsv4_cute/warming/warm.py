@@ -12,6 +12,7 @@ from dsv4_cute.jit import KernelSpec, runtime
 from dsv4_cute.jit.build import Build, build_all
 from dsv4_cute.jit.progress import progress_on_stderr
 from dsv4_cute.jit.toolchain import default_cuda
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.fp4_gemm.first_use import require_fp4
 from dsv4_cute.ops.fp4_gemm.launch import NATIVE_GEMMS
 from dsv4_cute.warming.families import model_kernels, weight_kernels
@@ -51,6 +52,7 @@ def warmup(
 def warm_model(
     model: Model, *, arch: str | None, cuda: int | None, compute: str | None, tp: int, max_tokens: int, jobs: int | None
 ) -> Build:
+    is_batch_invariant()  # both modes have the same kernels, but a bad value of the variable should show at the start
     for name, value in ("tp", tp), ("max_tokens", max_tokens), ("jobs", 1 if jobs is None else jobs):
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
             raise ValueError(f"{name} must be a positive integer, but is {value!r}")

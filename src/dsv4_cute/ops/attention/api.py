@@ -13,6 +13,7 @@ from dsv4_cute.ops.attention import reference
 from dsv4_cute.ops.attention.cache import MAX_SLOTS, check_paged_cache, pages_of
 from dsv4_cute.ops.attention.reference import Source
 from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.model import MAX_ATTENTION_HEADS
 from dsv4_cute.ops.common.operands import (
     address,
@@ -121,9 +122,15 @@ def _sparse_attention(
     if q.is_cpu:
         reference.sparse_attention(q, sources, sink, scale, transform, out)
         return
-    tiles = sum([-(-source.slots.shape[1] // TILE) for source in sources])
     gpu = jit.gpu_of(q.device)
-    plan = plan_attention(gpu, gpu.wgmma, tokens, heads, tiles, any(not s.page_entries for s in sources))
+    if is_batch_invariant():
+        # An empty cache or list has no source, but must not change the kernel.
+        matrices = any(each is not None and each.dtype == torch.bfloat16 for each in (cache, extra_cache))
+        plan = plan_invariant_attention(gpu.wgmma, heads, matrices)
+        sources = _starting_at_rank_0(sources, plan.splits)
+    else:
+        tiles = sum([-(-source.slots.shape[1] // TILE) for source in sources])
+        plan = plan_attention(gpu, gpu.wgmma, tokens, heads, tiles, any(not s.page_entries for s in sources))
     first, extra, *_ = *map(_source_argument, sources), _NO_SOURCE, _NO_SOURCE
     transform, sink, written = transform.for_kernel(), dense_vector(sink), rows_to_write(out, heads * HEAD_DIM)
     jit.launch(
@@ -148,6 +155,14 @@ def _sources(cache: torch.Tensor | None, slots: torch.Tensor | None, lengths: to
         return []
     rows = pages_of(cache) if cache.dtype == torch.uint8 else aligned_rows(cache)
     return [Source(rows, index_rows(slots), dense_vector(lengths))]
+
+
+def _starting_at_rank_0(sources: list[Source], splits: int) -> list[Source]:
+    """Blocks take the tiles of both lists in turn, so the first list's width would decide which gets an extra tile."""
+    if len(sources) < 2 or not (missing := -sources[0].slots.shape[1] // TILE % splits):
+        return sources
+    first, extra = sources
+    return [first._replace(slots=torch.nn.functional.pad(first.slots, (0, missing * TILE), value=-1)), extra]
 
 
 def _source_argument(source: Source) -> tuple[int, ...]:
@@ -191,6 +206,13 @@ def plan_attention(gpu: Gpu, wgmma: bool, tokens: int, heads: int, tiles: int, m
     *smaller, largest = _block_heads(wgmma, heads, matrices)
     fitting = [each for each in smaller if tokens * -(-heads // each) * tiles <= _MAX_TILES_PER_SM[each] * gpu.sms]
     return plan_with(min(fitting, default=largest), gpu, tokens, heads, tiles, matrices)
+
+
+@functools.cache
+def plan_invariant_attention(wgmma: bool, heads: int, matrices: bool) -> Plan:
+    """One plan for every load and width. Two blocks halve a lone query's time, and cost prefill little if small."""
+    block_heads = _block_heads(wgmma, heads, matrices)[-1]
+    return Plan(_spec(block_heads, matrices), 1 if block_heads == _WGMMA_HEADS else 2)
 
 
 def plan_with(block_heads: int, gpu: Gpu, tokens: int, heads: int, tiles: int, matrices: bool) -> Plan:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
+from dsv4_cute.ops.common.invariance import by_rows
 from dsv4_cute.ops.common.operands import dense_vector, typed_address
 from dsv4_cute.ops.common.rows import check_number
 from dsv4_cute.ops.common.views import dense
@@ -63,7 +64,7 @@ class Transform(NamedTuple):
         """The reference: (T, ..., D) to fp32, or float64 to float64."""
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.eps:
-            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+            x = x * by_rows(lambda rows: torch.rsqrt(rows.square().mean(-1, keepdim=True) + self.eps), x)
         return self.turn(x if self.weight is None else x * self.weight)
 
     def turn(self, x: torch.Tensor, back: bool = False) -> torch.Tensor:

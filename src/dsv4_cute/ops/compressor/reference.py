@@ -3,6 +3,7 @@
 import torch
 
 from dsv4_cute.kernels.compressor.geometry import OVERLAPS
+from dsv4_cute.ops.common.invariance import by_rows
 
 _MAX_POSITION = 2**31 - 2
 _TOKENS_AT_ONCE = 4096  # of the entries that are pooled together, which bounds the scratch
@@ -51,7 +52,7 @@ def compress_kv(
         # Group i of the window gives its i-th run of `width` channels.
         groups = pooled.double().unflatten(2, (2, -1, width)).split(ratio, dim=1)
         values, gates = torch.cat([group[..., i, :] for i, group in enumerate(groups)], dim=1).unbind(2)
-        out[closers] = (values * gates.softmax(dim=1)).sum(dim=1).to(out.dtype)
+        out[closers] = by_rows(lambda v, g: (v * g.softmax(dim=1)).sum(dim=1), values, gates).to(out.dtype)
 
     kept, pages, places = _places(state, block_table, requests[exists], positions[exists])
     state[pages, places] = tokens[exists][kept]

@@ -11,6 +11,7 @@ from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.jit import Gpu, KernelSpec, Overlap
 from dsv4_cute.jit.occupancy import resident_clusters
 from dsv4_cute.ops.common.activation import activation_arguments
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.grouped_gemm import plans
 from dsv4_cute.ops.grouped_gemm.rows import Operand
 
@@ -43,7 +44,7 @@ def launch_gemm(
     experts, slabs, k_tiles, _ = data.shape
     row_scale = weights.compute == "fp8_fast" and row_scales is not None and row_scales.shape[1] == 1
     form = _FORMS[weights._layout, out_scales is not None, row_scale]
-    spec, tiling = plans.choose_plan(gpu, gpu.wgmma, form, experts, slabs, k_tiles, expected_rows)
+    spec, tiling = plans.choose_plan(gpu, gpu.wgmma, form, experts, slabs, k_tiles, expected_rows, is_batch_invariant())
     blocks = gpu.sms  # as many as run at once
     if out_scales is not None and tiling.cluster > 1:
         blocks = max(1, resident_clusters(device, tiling.cluster)) * tiling.cluster

@@ -69,14 +69,17 @@ def brief_plan(layout: str, shared_bytes: int) -> Plan:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_plan(gpu: Gpu, wgmma: bool, form: Form, experts: int, slabs: int, k_tiles: int, rows: int) -> Plan:
-    """For about `rows` live rows."""
+def choose_plan(
+    gpu: Gpu, wgmma: bool, form: Form, experts: int, slabs: int, k_tiles: int, rows: int, invariant: bool = False
+) -> Plan:
+    """For about `rows` live rows. `invariant` keeps to the plans that do not split K, which all give the same bits."""
     split_k, *others = plans_for(form, gpu.shared_bytes, wgmma).values()
     busy_experts = max(1, min(experts, rows))
     rows_each = rows / busy_experts
-    if form.layout != "mxfp4_fp8" and 8 <= k_tiles <= 32 and rows_each <= 2 and busy_experts * slabs <= 3 * gpu.sms:
+    may_split, is_brief = k_tiles >= 8 and not invariant, k_tiles <= 32 and rows_each <= 2
+    if may_split and is_brief and form.layout != "mxfp4_fp8" and busy_experts * slabs <= 3 * gpu.sms:
         return brief_plan(form.layout, gpu.shared_bytes)
-    if k_tiles >= 8 and rows_each <= (split_k.tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
+    if may_split and rows_each <= (split_k.tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
         return split_k
     # The narrowest plan that decodes the weights least often, for an expert that is fuller than most.
     full = rows_each + (1.5 * math.sqrt(rows_each) if experts > 1 else 0)

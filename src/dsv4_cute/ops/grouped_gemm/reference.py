@@ -5,6 +5,7 @@ import torch
 from dsv4_cute.formats.packed import FP8_MODES, PackedWeights, unpack_expert
 from dsv4_cute.formats.swiglu import SwiGLU, limits_of
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, QuantizedTensor
+from dsv4_cute.ops.common.invariance import by_rows, times_transposed
 from dsv4_cute.ops.quantize.reference import dequantize, quantize_fp8, quantize_nvfp4
 
 
@@ -24,7 +25,7 @@ def grouped_gemm(
         mine = slice(bounds[expert], bounds[expert + 1])
         if mine.start < mine.stop:
             matrix, bias = unpack_expert(weights, expert)
-            sums = rows[mine] @ dequantize(matrix, torch.float32).T + bias
+            sums = times_transposed(rows[mine], dequantize(matrix, torch.float32)) + bias
             out[mine] = apply_swiglu(sums, swiglu) if swiglu else sums
     return out
 
@@ -45,7 +46,7 @@ def apply_swiglu(sums: torch.Tensor, swiglu: SwiGLU) -> torch.Tensor:
     gate, up = sums.chunk(2, -1)
     limit, gate_limit = limits_of(swiglu)
     gate, up = gate.clamp(max=gate_limit), up.clamp(-limit, limit)
-    return gate * torch.sigmoid(swiglu.alpha * gate) * (up + swiglu.up_offset)
+    return gate * by_rows(torch.sigmoid, swiglu.alpha * gate) * (up + swiglu.up_offset)
 
 
 def _bounds(ends: torch.Tensor | None, experts: int, rows: int) -> list[int]:

@@ -11,6 +11,7 @@ from dsv4_cute.formats.swiglu import SwiGLU, swiglu_from_numbers, swiglu_numbers
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor, count_groups
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
 from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.rows import TYPE_NAMES, check_matrix_size
 from dsv4_cute.ops.common.views import dense, flat, is_dense, overlap
 from dsv4_cute.ops.linear import plans, reference
@@ -118,7 +119,8 @@ def _linear(
         x, x_scales = x.flatten(1), None if x_scales is None else x_scales.flatten(1)
     gpu, operands = jit.gpu_of(x.device), Operands(x, x_scales, values, row_scales, block_scales)
     shape = shape_of(operands, out)
-    run_linear(operands, activation, out, shape, plans.choose(gpu, gpu.wgmma, shape))
+    choose = plans.choose_invariant if is_batch_invariant() else plans.choose
+    run_linear(operands, activation, out, shape, choose(gpu, gpu.wgmma, shape))
 
 
 def fp8_gemv(
@@ -190,7 +192,8 @@ def _multiply(
     if out.numel() == 0:
         return
     gpu = jit.gpu_of(device)
-    if gpu.wgmma and x_scales is not None and residual is None and len(values) >= _WIDE_FROM and len(x) > _GEMV_TOKENS:
+    may_tile = gpu.wgmma and x_scales is not None and residual is None and len(values) >= _WIDE_FROM
+    if may_tile and (len(x) > _GEMV_TOKENS or is_batch_invariant()):  # the two kernels sum in different orders
         operands = Operands(x, x_scales, values, row_scales, block_scales)
         shape = shape_of(operands, out)
         run_linear(operands, None, out, shape, plans.head_plan(gpu, shape))
@@ -215,11 +218,11 @@ def _multiply(
         out.copy_(result)
 
 
-def fp8_gemv_kernels(arch: str, outputs: int, max_tokens: int) -> set[KernelSpec]:
+def fp8_gemv_kernels(arch: str, outputs: int) -> set[KernelSpec]:
     """Every form of the product for N = `outputs`. They do not depend on K."""
     both, wide = (False, True), outputs >= _WIDE_FROM
     specs = {_gemv_spec(arch, fp8_rows, residual, wide) for fp8_rows in both for residual in both}
-    return specs | {plans.head_kernel()} if wide and max_tokens > _GEMV_TOKENS and Gpu(arch, 0).wgmma else specs
+    return specs | {plans.head_kernel()} if wide and Gpu(arch, 0).wgmma else specs
 
 
 def quantize_fp8_weight_kernels(arch: str) -> set[KernelSpec]:

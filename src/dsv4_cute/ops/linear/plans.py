@@ -86,8 +86,29 @@ def choose(gpu: Gpu, wgmma: bool, shape: Shape) -> Plan:
 
 
 @functools.lru_cache(maxsize=4096)
+def choose_invariant(gpu: Gpu, wgmma: bool, shape: Shape) -> Plan:
+    """The best of the plans that sum in one order, which the weights' shape alone decides.
+
+    A tiled kernel's order follows from its split, whatever its tile. The skinny one has an order of its own, so it
+    serves only the weights that no other can, with as many warps as both of its forms may have.
+    """
+    split = _invariant_split(shape)
+    if shape.straddles:
+        warps = min(SKINNY_WARPS.values())
+        found = [each for each in _skinny(gpu, wgmma, shape) if each[1].warps <= warps]
+    else:
+        found = [each for tiling in _tilings(wgmma, shape) for each in _tiled(gpu, wgmma, shape, tiling, split)]
+    return min((each for each in found if each[1].split == split), key=lambda each: each[0])[1]
+
+
+def _invariant_split(shape: Shape) -> int:
+    """Prefill pays for every split, so only narrow and long weights get one: in decode they would use few SMs."""
+    return 4 if shape.groups * shape.rows <= 2048 and shape.k_tiles >= 32 else 1
+
+
+@functools.lru_cache(maxsize=4096)
 def head_plan(gpu: Gpu, shape: Shape) -> Plan:
-    """For `fp8_gemv` past its own kernel's 16 tokens, on Hopper. One tiling serves, since N is large and T is not."""
+    """For `fp8_gemv` where its own kernel does not serve, on Hopper. One tiling, unsplit: N is large and T is not."""
     return next(_tiled(gpu, True, shape, PAIRED))[1]
 
 
@@ -95,9 +116,12 @@ def candidates(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Pla
     if shape.tokens <= SKINNY_TOKENS or shape.straddles:
         yield from _skinny(gpu, wgmma, shape)
         return
-    for tiling in HOPPER if wgmma else PORTABLE:
-        if shape.aligned or not tiling.tma_store:
-            yield from _tiled(gpu, wgmma, shape, tiling)
+    for tiling in _tilings(wgmma, shape):
+        yield from _tiled(gpu, wgmma, shape, tiling)
+
+
+def _tilings(wgmma: bool, shape: Shape) -> list[Tiling]:
+    return [tiling for tiling in (HOPPER if wgmma else PORTABLE) if shape.aligned or not tiling.tma_store]
 
 
 def product_kernels(wgmma: bool) -> set[KernelSpec]:
@@ -144,7 +168,8 @@ def _skinny(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Plan]]
             yield time, Plan(spec, tiles * split, split, warps, early)
 
 
-def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling) -> Iterator[tuple[float, Plan]]:
+def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling, needed_split: int = 1) -> Iterator[tuple[float, Plan]]:
+    """Splits go as far as the GPU holds all blocks at once, or up to `needed_split`."""
     sharers, spec = 2 if tiling.multicast else 1, tiling.spec(wgmma)
     down = _ceil(shape.tokens, tiling.tokens)
     tiles = down * shape.groups * _ceil(shape.rows, tiling.rows * sharers) * sharers
@@ -155,7 +180,7 @@ def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling) -> Iterator[tupl
         early = early_k_tiles(_ceil(blocks, down) * tiling.rows)
         yield _START_AND_END + _ceil(tiles, blocks) * tile, Plan(spec, blocks, 1, 0, early)
         return
-    most = 1 if tiling.multicast else max(1, min(shape.k_tiles, tiling.blocks_per_sm * gpu.sms // tiles))
+    most = 1 if tiling.multicast else max(needed_split, min(shape.k_tiles, tiling.blocks_per_sm * gpu.sms // tiles))
     for split in (split for split in _SPLITS if split <= most):
         per_sm = max(_ceil(tiles * split, gpu.sms), 1.5 if tiling.blocks_per_sm > 1 else 1)
         time = per_sm * _ceil(shape.k_tiles, split) * k_tile + -(-per_sm // tiling.blocks_per_sm) * _START_AND_END

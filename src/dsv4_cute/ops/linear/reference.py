@@ -5,6 +5,7 @@ import torch
 from dsv4_cute.formats.fp8_weight import Fp8Weight, dequantize_chunk, row_chunks
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import FP8_GROUP, Fp8Tensor
+from dsv4_cute.ops.common.invariance import times_transposed
 from dsv4_cute.ops.grouped_gemm.reference import apply_swiglu
 from dsv4_cute.ops.quantize.reference import E4M3_MAX, dequantize, divide, quantize_fp8
 
@@ -30,7 +31,7 @@ def fp8_gemv(x: torch.Tensor | Fp8Tensor, weight: Fp8Weight) -> torch.Tensor:
     rows = dequantize(x, torch.float32) if isinstance(x, Fp8Tensor) else x.float()
     result = rows.new_empty((len(rows), weight.shape[0]))
     for chunk in row_chunks(weight.shape):
-        result[:, chunk] = rows.double() @ dequantize_chunk(weight, chunk, torch.float64).T
+        result[:, chunk] = times_transposed(rows.double(), dequantize_chunk(weight, chunk, torch.float64))
     return result
 
 
@@ -44,5 +45,5 @@ def fp8_linear(x: torch.Tensor | Fp8Tensor, weight: Fp8Weight, swiglu: SwiGLU | 
         end = chunk.start + len(matrix)
         for group in range(chunk.start // group_rows, -(-end // group_rows)):
             first, last = max(chunk.start, group * group_rows), min(end, (group + 1) * group_rows)
-            result[:, first:last] = groups[group] @ matrix[first - chunk.start : last - chunk.start].T
+            result[:, first:last] = times_transposed(groups[group], matrix[first - chunk.start : last - chunk.start])
     return apply_swiglu(result.float(), swiglu) if swiglu else result.float()

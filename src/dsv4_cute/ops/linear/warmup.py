@@ -27,7 +27,7 @@ def kernels(model: Manifest, target: Target) -> set[KernelSpec]:
     specs |= quantize_fp8_weight_kernels(target.arch)
     # The head, whole or shared out; and the model's other FP8 projections, which are about as wide as it.
     for outputs in model.vocabulary, model.vocabulary // target.tp, -(-model.vocabulary // target.tp), model.hidden:
-        specs |= fp8_gemv_kernels(target.arch, outputs, target.max_tokens)
+        specs |= fp8_gemv_kernels(target.arch, outputs)
     return specs
 
 

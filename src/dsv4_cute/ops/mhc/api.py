@@ -11,6 +11,7 @@ from dsv4_cute.formats.tensors import NVFP4_BLOCK, Nvfp4Tensor
 from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.kernels.mhc.geometry import PROJECTIONS, STREAMS
 from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.invariance import by_rows
 from dsv4_cute.ops.common.rows import TYPE_NAMES, check_matrix_size, check_number
 from dsv4_cute.ops.common.views import dense
 from dsv4_cute.ops.mhc import launch, reference
@@ -212,10 +213,11 @@ def _pre(
     hc_eps: float,
     iterations: int,
 ) -> None:
+    mixer = launch.Mixer(fn, scale, base, norm_weight, eps, hc_eps, iterations)
     if X.is_cpu:
-        _copy_all((z, post, comb), reference.mhc_pre(X, fn, scale, base, norm_weight, eps, hc_eps, iterations))
+        _copy_all((z, post, comb), by_rows(lambda rows: reference.mhc_pre(rows, *mixer), X))
     elif len(X):
-        launch.run_pre(X, launch.Mixer(fn, scale, base, norm_weight, eps, hc_eps, iterations), z, post, comb)
+        launch.run_pre(X, mixer, z, post, comb)
 
 
 @opaque("mhc_post", mutates=("out",))
@@ -247,7 +249,7 @@ def _post_pre(
     mixer = launch.Mixer(fn, scale, base, norm_weight, eps, hc_eps, iterations)
     if X.is_cpu:
         out.copy_(reference.mhc_post(y, X, post, comb))
-        _copy_all((z, next_post, next_comb), reference.mhc_pre(out, *mixer))
+        _copy_all((z, next_post, next_comb), by_rows(lambda rows: reference.mhc_pre(rows, *mixer), out))
     elif len(X):
         launch.run_post_pre((y, X, post, comb), mixer, (out, z, next_post, next_comb))
 
@@ -264,7 +266,7 @@ def _head(
     hc_eps: float,
 ) -> None:
     if X.is_cpu:
-        z.copy_(reference.mhc_head(X, fn, scale, base, norm_weight, eps, hc_eps))
+        z.copy_(by_rows(lambda rows: reference.mhc_head(rows, fn, scale, base, norm_weight, eps, hc_eps), X))
     elif len(X):
         no_gates = fn.new_empty((0, STREAMS)), fn.new_empty((0, STREAMS, STREAMS))
         launch.run_pre(X, launch.Mixer(fn, scale, base, norm_weight, eps, hc_eps, 0), z, *no_gates)

@@ -8,6 +8,7 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.mhc.geometry import K_TILE, POST_TOKENS, RECORD, STREAMS, TILE_TOKENS, VECTOR
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, is_dense
 
@@ -16,6 +17,7 @@ POST = kernel_spec("mhc.post.MhcPost")
 POST_WARPS = 4
 POST_PROJECT = kernel_spec("mhc.post_project.MhcPostProject", warps=POST_WARPS)
 _PROJECTION_BLOCKS_PER_SM = 2
+_MAX_INVARIANT_PARTS = 256
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -89,7 +91,10 @@ def _split_projection(tokens: int, columns: int, sms: int) -> tuple[int, int]:
     Parts of a single k-tile would cost more in records than they save in time.
     """
     tiles, k_tiles = -(-tokens // TILE_TOKENS), -(-columns // K_TILE)
-    k_tiles_per_part = max(2, -(-k_tiles // max(1, _PROJECTION_BLOCKS_PER_SM * sms // tiles)))
+    if is_batch_invariant():  # parts as long as `mhc_post_pre`'s, whose order never depends on the tokens
+        k_tiles_per_part = max(POST_WARPS, -(-k_tiles // _MAX_INVARIANT_PARTS))
+    else:
+        k_tiles_per_part = max(2, -(-k_tiles // max(1, _PROJECTION_BLOCKS_PER_SM * sms // tiles)))
     return -(-k_tiles // k_tiles_per_part), k_tiles_per_part
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from dsv4_cute.formats.tensors import Nvfp4Tensor
+from dsv4_cute.ops.common.invariance import by_rows
 from dsv4_cute.ops.quantize.reference import NVFP4_DIVISOR, quantize_nvfp4
 
 
@@ -16,7 +17,7 @@ def mix_and_normalize(X: torch.Tensor, A: torch.Tensor, weight: torch.Tensor, ep
 def mhc_rmsnorm_quantize_nvfp4(
     X: torch.Tensor, A: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6, divisor: float = NVFP4_DIVISOR
 ) -> Nvfp4Tensor:
-    return quantize_nvfp4(mix_and_normalize(X, A, weight, eps), "row", divisor)
+    return quantize_nvfp4(by_rows(lambda X, A: mix_and_normalize(X, A, weight, eps), X, A), "row", divisor)
 
 
 def mhc_pre(

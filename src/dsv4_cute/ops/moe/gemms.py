@@ -10,6 +10,7 @@ from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import FP8_MODES
 from dsv4_cute.formats.tensors import FP8_GROUP, count_groups
 from dsv4_cute.jit import KernelSpec
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.workspace import Buffer
 from dsv4_cute.ops.grouped_gemm.launch import gemm_kernels, launch_gemm
 from dsv4_cute.ops.grouped_gemm.rows import Operand, matrix_in
@@ -69,7 +70,9 @@ def launch_gemms(
 
 
 def _rescales(experts: Experts, expected_rows: int) -> bool:
-    return experts.compute == "fp8_fast" and expected_rows >= _RESCALE_FROM_ROWS * experts.num_experts
+    if experts.compute != "fp8_fast":
+        return False
+    return expected_rows >= _RESCALE_FROM_ROWS * experts.num_experts or is_batch_invariant()
 
 
 def gemms_kernels(arch: str, format: str, compute: str) -> set[KernelSpec]:

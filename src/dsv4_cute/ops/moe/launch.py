@@ -13,6 +13,7 @@ from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import FP8_MODES
 from dsv4_cute.formats.tensors import FP8_GROUP, Nvfp4Tensor, count_groups
 from dsv4_cute.jit import KernelSpec
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.views import dense, has_aligned_rows
 from dsv4_cute.ops.common.workspace import ALIGN, Buffer, carve, workspace_bytes
 from dsv4_cute.ops.fp4_gemm.first_use import fp4_gemm_kernels, require_fp4
@@ -88,7 +89,9 @@ def sorted_rows(
 ) -> Operand:
     """Sort the slots, and return the first GEMM's rows."""
     (tensors, format, _), room = x, buffers.results
-    if format != "plain" or _gathering_pays(experts, *topk_ids.shape):
+    # Batch invariance needs one scale a row at any load, which the permute of a few tokens cannot give.
+    needs_quantizer = experts.compute == "fp8_fast" and len(topk_ids) <= FEW_TOKENS and is_batch_invariant()
+    if format != "plain" or needs_quantizer or _gathering_pays(experts, *topk_ids.shape):
         launch_sort(topk_ids, expert_map, buffers.places, buffers.ends, buffers.sources)
         return prepare_rows(*x, experts.compute, room, buffers.row_scales)._replace(sources=buffers.sources)
     rows = Operand(room)

@@ -10,6 +10,7 @@ from dsv4_cute.formats.packed import LAYOUTS
 from dsv4_cute.jit import KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
 from dsv4_cute.ops.common.activation import activation_arguments
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, flat, has_aligned_rows
 from dsv4_cute.ops.grouped_gemm.rows import ROW_TYPES
@@ -21,8 +22,9 @@ MAX_FP8_TOKENS = 2  # each warp quantizes its rows itself, so with more the sort
 
 
 def is_small_batch(experts: Experts, tokens: int, top_k: int) -> bool:
+    """These kernels sum in an order of their own, which also follows the other tokens' experts."""
     max_tokens = {"bf16": MAX_TOKENS, "fp4": 0}.get(experts.compute, MAX_FP8_TOKENS)
-    return tokens <= max_tokens and top_k <= MAX_CHOICES
+    return tokens <= max_tokens and top_k <= MAX_CHOICES and not is_batch_invariant()
 
 
 def launch_small_batch(

@@ -10,12 +10,14 @@ from dsv4_cute import jit
 from dsv4_cute.jit import Gpu, KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES
 from dsv4_cute.kernels.router.geometry import VECTOR
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.views import dense, flat
 from dsv4_cute.ops.linear.launch import Operands, aligned_rows, launch_product
 from dsv4_cute.ops.linear.plans import PAIRED, PORTABLE, SKINNY_TOKENS, Plan, Tiling, early_k_tiles, k_tile_time
 
 _HOPPER = (PAIRED, Tiling(64, 64, 12), Tiling(128, 128, 6, multicast=True), Tiling(128, 192, 5, multicast=True))
 _PARTS = (1, 2, 4, 8, 16)
+_INVARIANT_K_TILES = 16
 # For a few tokens, the picks' latency counts. For many it is their instructions, which are fewest in a single warp.
 _FEW_TOKENS = 512
 _QUICKEST = kernel_spec("router.pick.PickExperts", run=4, loads=16)
@@ -47,7 +49,7 @@ def run_router(
     (tokens, hidden), experts, gpu = x.shape, len(gate), jit.gpu_of(x.device)
     if hidden % 8:  # TMA needs rows of whole 16 bytes
         x, gate = (torch.nn.functional.pad(matrix, (0, -hidden % 8)) for matrix in (x, gate))
-    plan = choose(gpu, gpu.wgmma, tokens, experts, hidden)
+    plan = (choose_invariant if is_batch_invariant() else choose)(gpu, gpu.wgmma, tokens, experts, hidden)
     logits = weights.new_empty((tokens, plan.parts, experts + -experts % VECTOR))
     # Any copy comes first: the picks read these early, and so must follow the product directly.
     early = {
@@ -73,6 +75,15 @@ def run_router(
 @functools.lru_cache(maxsize=4096)
 def choose(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> RouterPlan:
     return min(candidates(gpu, wgmma, tokens, experts, hidden), key=lambda each: each[0])[1]
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_invariant(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> RouterPlan:
+    """The parts decide a logit's bits, and the tile does not. So take the longest parts that suit decoding too."""
+    found = list(candidates(gpu, wgmma, tokens, experts, hidden))
+    lengths = {plan.k_tiles for _, plan in found}
+    k_tiles = max((length for length in lengths if length <= _INVARIANT_K_TILES), default=min(lengths))
+    return min((each for each in found if each[1].k_tiles == k_tiles), key=lambda each: each[0])[1]
 
 
 def candidates(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> Iterator[tuple[float, RouterPlan]]:

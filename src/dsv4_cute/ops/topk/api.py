@@ -10,6 +10,7 @@ from dsv4_cute.checks import INDEX_TYPES, check_tensor
 from dsv4_cute.jit import Gpu, KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.topk.geometry import CHUNK, FIXED_SHARED_BYTES, KEPT_CHUNK_BYTES, MAX_CLUSTER, MAX_COLUMNS, MAX_K
 from dsv4_cute.ops.common.custom_op import opaque
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.views import dense, is_dense
 from dsv4_cute.ops.topk import reference
 
@@ -96,6 +97,11 @@ def launch_topk(
     (rows, columns), k, device = scores.shape, out.shape[1], scores.device
     if rows == 0 or k == 0:
         return
+    plan = _plan(jit.gpu_of(device), rows, columns)
+    if is_batch_invariant():
+        # The selection's own order follows its plan, and where a row starts. Positions in a cache cannot be sorted by
+        # score, but their rows all start at 0.
+        sorted, plan = (True, plan) if block_table is None else (False, _invariant_plan(columns))
     (starts_at, starts_width), (ends_at, ends_width) = _address_and_width(starts), _address_and_width(ends)
     jit.launch(
         _SELECT,
@@ -111,7 +117,7 @@ def launch_topk(
         block_table=0 if block_table is None else block_table.data_ptr(),
         table_stride=0 if block_table is None else 4 * block_table.stride(0),
         rows_per_table_row=1 if block_table is None else rows // len(block_table),
-        **_plan(jit.gpu_of(device), rows, columns)._asdict(),
+        **plan._asdict(),
     )
     if sorted:
         threads = max(32, _power_of_two_above(k) // 8)
@@ -141,6 +147,11 @@ class _Plan(NamedTuple):
     kept_chunks: int
     solo_chunks: int
     share_log2: int
+
+
+def _invariant_plan(columns: int) -> _Plan:
+    """The order of a row's picks depends on the numbers of warps and blocks, and not on what the warps keep."""
+    return _Plan(512, 1, min(max(1, -(-columns // (16 * CHUNK))), _MAX_KEPT), 0, 0)
 
 
 @functools.lru_cache(maxsize=4096)
