@@ -4,16 +4,20 @@ Inputs are made and results compared on the CPU, so a sanitizer has little to wa
 """
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 import dsv4_cute as dc
 from dsv4_cute import compat, jit
+from dsv4_cute.ops.linear import plans as linear_plans
+from testkit import attention
 from testkit.compare import assert_rows_close, assert_same_bits
 from testkit.gemm import ends_of, error_bound, pack, random_fp4
 from testkit.indexer import assert_same_picks, cache_of
-from testkit.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from testkit.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
+from testkit.linear import exact_linear, random_rows, random_weight
 from testkit.quantized import assert_same_fields
 from tests.support.plans import EVERY_PLAN, forced_plan
 
@@ -180,3 +184,90 @@ def test_store_keys(cuda):
 
     cache, slots = cache_of(whole_keys(3 * 64, CPU)), torch.tensor([191, -1, 0, 192, 70], dtype=torch.int32)
     assert_same_bits(*on_both(cuda, store, cache, normal(5, 128, device=CPU), slots))
+
+
+def turn(tokens):
+    return {"rope": dc.rope_table(50, 10_000, device=CPU), "positions": integers(-1, 50, tokens, device=CPU)}
+
+
+def test_indexer_queries(cuda):
+    q, weights = normal(3, 7, 128, device=CPU), torch.rand(3, 7) + 0.5
+    results = on_both(cuda, dc.indexer_queries, q, weights, hadamard=True, **turn(3))
+    # A value at a tie may go to the other code.
+    assert_rows_close(*(codes.float() * folded[..., None] for codes, folded in results), 0.05)
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 200), (3, 1048)])
+def test_norm_rope(cuda, shape):
+    options = {"eps": 1e-6, "weight": normal(shape[-1], device=CPU), **turn(shape[0])}
+    assert_rows_close(*on_both(cuda, dc.norm_rope, normal(*shape, device=CPU), **options), 4e-3)
+
+
+def test_store_kv(cuda):
+    def store(cache, kv, slots):
+        dc.store_kv(cache, kv, slots)
+        return cache
+
+    cache, slots = attention.empty_cache(3, 64, CPU), torch.tensor([191, -1, 0, 192, 70])
+    assert_same_bits(*on_both(cuda, store, cache, normal(5, 512, device=CPU), slots))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "page"), [(2, 8, 64), (3, 24, 0), (40, 16, 2), (135, 16, 64), (25, 72, 64), (70, 64, 0)]
+)
+def test_sparse_attention(cuda, tokens, heads, page):
+    """Each kernel, with one block and with several for a query."""
+    cache, extra = (attention.cache_of(normal(256, 512, device=CPU), each)[0] for each in (64, page))
+    slots, extra_slots = (integers(-9, 260, tokens, width, device=CPU) for width in (70, 200))
+    options = {"extra_cache": extra, "extra_slots": extra_slots, "extra_lengths": integers(0, 210, tokens, device=CPU)}
+    options |= {"sink": torch.randn(heads), "eps": 1e-6, **turn(tokens)}
+    q = normal(tokens, heads, 512, device=CPU)
+    assert_rows_close(*on_both(cuda, dc.sparse_attention, q, cache, slots, **options), 8e-3)
+
+
+@pytest.mark.parametrize(("ratio", "channels"), [(4, 1024), (4, 256), (128, 512)])
+def test_compressor(cuda, ratio, channels):
+    def compress(projected, ape, state, *indices):
+        return dc.compress_kv(projected, ape, state, *indices), state
+
+    floats = torch.randn(135, 2 * channels), torch.randn(ratio, channels), torch.randn(33, 8, 2 * channels)
+    indices = torch.randperm(33)[None], torch.zeros(135, dtype=torch.int32), 126 + torch.arange(135)
+    (entries, state), (expected, expected_state) = on_both(cuda, compress, *floats, *indices)
+    assert_rows_close(entries[1::ratio], expected[1::ratio], 4e-3)
+    assert_same_bits(state, expected_state)
+
+
+@each_main_loop
+@pytest.mark.parametrize(("tokens", "fp8"), [(3, False), (3, True), (13, False), (13, True), (270, False)])
+def test_fp8_linear(cuda, tokens, fp8, portable):
+    """Each kernel that takes so many tokens, with its fewest blocks and with its most."""
+    x, weight = random_rows(tokens, 1152, device=CPU, fp8=fp8), random_weight(384, 1152, CPU, row_scaled=True)
+    expected, on_gpu, by_kernel = exact_linear(x, weight, V4), moved((x, weight), cuda), {}
+    with main_loop(portable):
+        gpu, shape = jit.gpu_of(cuda), linear_plans.Shape(tokens, 1, 384, 9, fp8, aligned=True, straddles=False)
+        for _, plan in linear_plans.candidates(gpu, gpu.wgmma, shape):
+            by_kernel.setdefault(plan.spec, []).append(plan)
+    for plan in {plan for plans in by_kernel.values() for plan in (plans[0], plans[-1])}:
+        with mock.patch.object(linear_plans, "choose", return_value=plan):
+            assert_rows_close(dc.fp8_linear(*on_gpu, swiglu=V4).to(CPU), expected, 6e-3)
+
+
+@each_main_loop
+@pytest.mark.parametrize(("tokens", "experts"), [(3, 252), (530, 252), (530, 380), (4100, 380)])
+def test_router(cuda, tokens, experts, portable):
+    x, gate = (integers(-2, 2, rows, 1048, device=CPU, dtype=torch.bfloat16) for rows in (tokens, experts))
+    table, token_ids = integers(-1, experts, 9, 6, device=CPU), integers(-1, 9, tokens, device=CPU)
+    for options in {}, {"table": table, "token_ids": token_ids}:
+        with main_loop(portable):
+            (ids, weights), expected = on_both(cuda, dc.route_tokens, x, gate / 64, 6, **options)
+        assert_same_bits(ids, expected[0])  # whole numbers make the logits exact
+        assert_rows_close(weights, expected[1], 1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(3, 1040), (131, 272)])
+def test_mhc_post_pre_and_head(cuda, tokens, hidden):
+    X, (fn, scale, base, weight) = normal(tokens, 4, hidden, device=CPU), mhc_parameters(hidden, CPU)
+    block = normal(tokens, hidden, device=CPU), X, torch.rand(tokens, 4), torch.rand(tokens, 4, 4)
+    for result, expected in zip(*on_both(cuda, dc.mhc_post_pre, *block, fn, scale, base, weight), strict=True):
+        assert_rows_close(result.flatten(1), expected.flatten(1), 4e-3)
+    assert_rows_close(*on_both(cuda, dc.mhc_head, X, fn[:4], scale[:1], base[:4], weight), 4e-3)

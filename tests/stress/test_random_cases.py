@@ -18,21 +18,12 @@ from testkit.gemm import MODES, error_bound, exact_values, pack, random_bytes, r
 from testkit.indexer import FP8, cache_of, exact_scores, in_range
 from testkit.inputs import integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
 from tests.stress.oracles import best_columns, exact_grouped, exact_moe, paged_picks
-from tests.stress.trial import INDEX_TYPES, Trial, assert_all_passed
+from tests.stress.trial import INDEX_TYPES, Trial, run_cases
+from tests.support.token_cases import small
 
 BF16, FP32, FP64 = torch.bfloat16, torch.float32, torch.float64
 
 each_mode = pytest.mark.parametrize("mode", MODES)
-
-
-def run_cases(case, count, device, first=0):
-    """The dry run follows only the first cases: with test_every_kernel.py, they launch all that the others do."""
-    count = {"cpu": count // 40, "meta": count // 20}.get(device.type, count)
-    assert_all_passed(case, range(first, first + count), device)
-
-
-def small(device, on_cpu, on_gpu):
-    return on_cpu if device.type == "cpu" else on_gpu
 
 
 def random_ends(trial, experts, rows):

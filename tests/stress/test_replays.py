@@ -3,10 +3,14 @@
 The inputs change with each replay, so a kernel that runs ahead of its predecessor finds the previous replay's values.
 """
 
+import copy
+
 import pytest
 import torch
 
 import dsv4_cute as dc
+from examples import decoder_layer as example
+from testkit import layer
 from testkit.gemm import pack, random_fp4
 from testkit.indexer import cache_of
 from testkit.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys
@@ -64,6 +68,34 @@ class Model:
         return torch.stack([self.step(X, settle) for X in self.inputs])
 
 
+class Layers:
+    """The example's layers of ratios 4 and 128, and what it leaves out. Each request's first token closes an entry."""
+
+    def __init__(self, requests, tokens, device):
+        sizes = layer.Model(HIDDEN, 128, 256, 8, 2048, 20)
+        self.experts = random_experts("mxfp4-fp8-fast", sizes.experts, HIDDEN, 256, device)[0]
+        positions = torch.arange(127 + tokens, device=device).expand(requests, -1).tensor_split([127], dim=1)
+        prompt, self.layers = example.first_residual(normal(requests * 127, HIDDEN, device=device)), []
+        for ratio in 4, 128:
+            block, cache = layer.random_layer(sizes, self.experts, ratio), example.Cache(requests, 256, ratio, device)
+            prefill, step = (example.Step(each, each, 256, ratio) for each in positions)
+            block(prompt, prefill, cache)
+            self.layers.append((block, step, cache))
+        fn, scale, base, weight = mhc_parameters(HIDDEN, device)
+        self.last_mix = fn[:4], scale[:1], base[:4], weight
+        self.counts = torch.full((sizes.experts,), requests * tokens, device=device)
+        self.inputs = normal(VARIANTS, requests * tokens, HIDDEN, device=device)
+
+    def step(self, embeddings):
+        residual = example.first_residual(embeddings)
+        for block, step, cache in self.layers:
+            own = copy.copy(cache)  # two streams must not write to one cache
+            vars(own).update({name: pages.clone() for name, pages in vars(cache).items()})
+            residual = block(residual, step, own)
+        z = dc.mhc_head(dc.mhc_post(*residual), *self.last_mix)
+        return as_bytes((*residual, dc.run_moe_masked(z.expand(len(self.counts), -1, -1), self.experts, self.counts)))
+
+
 class Replays:
     """A graph that takes the next input, runs the model, and counts the replays whose bits are right."""
 
@@ -90,10 +122,21 @@ def bytes_in_use():
 )
 def test_replays_on_two_streams_of_a_busy_gpu(cuda, mode, tokens, count):
     model = Model(mode, tokens, cuda)
-    expected = model.one_at_a_time()
+    assert_replays_agree(model, model.one_at_a_time(), count)
+
+
+@pytest.mark.parametrize(("requests", "tokens", "count"), [(3, 1, 1000), (2, 70, 300)])
+def test_decoder_layers_on_two_streams_of_a_busy_gpu(cuda, requests, tokens, count, monkeypatch):
+    # Our product in place of cuBLAS's, whose one workspace both graphs would share. All else is in the default mode.
+    monkeypatch.setattr(example, "is_batch_invariant", lambda: True)
+    model = Layers(requests, tokens, cuda)
+    assert_replays_agree(model, torch.stack([model.step(embeddings) for embeddings in model.inputs]), count)
+
+
+def assert_replays_agree(model, expected, count):
     assert (expected[0] != expected[1]).any()
     graphs, (*streams, other) = [Replays(model, expected) for _ in range(2)], [torch.cuda.Stream() for _ in range(3)]
-    square, product = normal(2, 4096, 4096, device=cuda)
+    square, product = normal(2, 4096, 4096, device=expected.device)
 
     def keep_busy():  # takes every SM, and gives them back a few at a time
         with torch.cuda.stream(other):

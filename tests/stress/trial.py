@@ -135,3 +135,9 @@ def assert_all_passed(case, seeds, device):
         if number > bound
     ]
     assert not failures, f"{len(failures)} of {len(findings)} checks failed:\n" + "\n".join(failures[:12])
+
+
+def run_cases(case, count, device, first=0):
+    """The dry run follows only the first cases: with test_every_kernel.py, they launch all that the others do."""
+    count = {"cpu": count // 40, "meta": count // 20}.get(device.type, count)
+    assert_all_passed(case, range(first, first + count), device)
