@@ -2,8 +2,9 @@
 
     python examples/decoder_layer.py CHECKPOINT [--layer 2] [--rank 0 --ranks 8] [--device cuda]
 
-Every step is one of our operations, but for the compressors' bf16 product, which is torch's. A server would bring its
-own paging and batches; here request b simply owns the b-th stretch of each cache, and all bring equally many tokens.
+Every step is one of our operations, but for the compressors' bf16 product, which is torch's unless it must be
+batch-invariant. A server would bring its own paging and batches; here request b simply owns the b-th stretch of each
+cache, and all bring equally many tokens.
 """
 
 import argparse
