@@ -49,7 +49,7 @@ from dsv4_cute.kernels.attention.queries import in_two_parts, prepare_query
 from dsv4_cute.kernels.common.addresses import issue_loads
 from dsv4_cute.kernels.common.norm_rope import RUN, Angles, load_angles, request_position, settle_position
 from dsv4_cute.kernels.common.pipeline import Pipeline, barrier_at
-from dsv4_cute.kernels.common.ptx.async_copy import hold_until_copies_arrive, wait_for_copies
+from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy, hold_until_copies_arrive, wait_for_copies
 from dsv4_cute.kernels.common.ptx.convert import e4m3_to_fp16, pack_pair
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
 from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
@@ -269,6 +269,8 @@ class SparseAttention(AttentionKernel):
                 self.weigh_entries(shared, running, rows, present, held, factors, warp)
                 meet(WARPS)
                 self.add_entries(shared, running, rows, warp)
+            if cutlass.const_expr(self.tma):
+                fence_before_async_copy()
             self.pipeline(shared).release(stage)
             count += 1
 

@@ -60,6 +60,10 @@ class Pipeline:
         cute.arch.mbarrier_wait(self.full(stage), phase)
 
     def release(self, stage: Int32) -> None:
-        """One arrival for a whole consumer warp, when it no longer reads the stage."""
+        """One arrival for a whole consumer warp, when it no longer reads the stage.
+
+        The arrival does not wait for shared loads that are still queued, and TMA does not queue behind them. So unless
+        a wgmma that followed the loads has been waited for, call `fence_before_async_copy` first.
+        """
         cute.arch.sync_warp()
         arrive_once(self.empty(stage).toint())

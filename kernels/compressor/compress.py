@@ -160,7 +160,8 @@ class CompressKv:
             grid=(pooling + keeping, 1, 1),
             block=(32 * WARPS, 1, 1),
             min_blocks_per_mp=3,
-            preferred_smem_carveout=10,  # in percent. Without it DSL 4.8 asks the driver, and so cannot compile with no GPU
+            # In percent. Without it DSL 4.8 asks the driver, and so cannot compile with no GPU.
+            preferred_smem_carveout=10,
             stream=stream,
             use_pdl=True,
         )

@@ -8,6 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy
 from dsv4_cute.kernels.common.ptx.mma import mma_sync
 from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices
@@ -34,6 +35,7 @@ class GroupedGemm(GroupedGemmBase):
                 self._k_tile_fp8(width, accumulators, now, stage, slab, split)
             else:
                 self._k_tile_bf16(width, accumulators, stage, slab, split)
+            fence_before_async_copy()
             self.stages.release(stage)
             stage, phase = self.stages.advance(stage, phase)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy
 from dsv4_cute.kernels.common.ptx.mma import mma_sync
 from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices
@@ -42,3 +43,4 @@ class IndexerScores(ScoreKernel):
                 for i, value in enumerate(accumulators):
                     products[4 * eight + i] = value
             yield products
+        fence_before_async_copy()

@@ -5,6 +5,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy
 from dsv4_cute.kernels.common.ptx.mma import mma_sync
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices
 from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES
@@ -27,6 +28,7 @@ class TiledLinear(TiledKernel):
                 four = mma_sync(four, a[k], b[2 * k : 2 * k + 2], self.fp8)
             for i, value in enumerate(four):
                 sums[first + i] = value
+        fence_before_async_copy()
 
 
 def _chunk(box: Int32, row: Int32, chunk: Int32) -> Int32:

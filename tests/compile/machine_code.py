@@ -6,11 +6,23 @@ import re
 import shutil
 import subprocess
 import tempfile
+from typing import NamedTuple
 
-_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", re.MULTILINE)
+# The text, and then the two halves of the encoding. The second holds the scheduling bits.
+_INSTRUCTION = re.compile(
+    r"^\s*/\*[0-9a-f]+\*/\s+(@!?U?P\w+\s+)?(.*?)\s*;\s*/\* 0x\w+ \*/\s*/\* (0x\w+) \*/", re.MULTILINE
+)
+_NO_SCOREBOARD, _WGMMA = 7, 8  # the second is ours: what `WARPGROUP.DEPBAR` waits for
 # Too large an `smem=`, or with DSL 4.8 too large an allocation, compiles, and leaves this message for the launch to
 # print. It is also there when the size is a run-time value.
 _OVERSIZED_LAUNCH = b"launch shared memory exceeds current GPU arch"
+
+
+class Instruction(NamedTuple):
+    text: str
+    sets: int = _NO_SCOREBOARD  # the scoreboard that it holds until its result is written
+    waits: int = 0  # a bit for each scoreboard that it waits for
+    is_predicated: bool = False
 
 
 @functools.cache
@@ -27,31 +39,59 @@ def instructions_of(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary[binary.index(b"\x7fELF", 1) :])
         cubin.flush()
-        listing = subprocess.run([_nvdisasm(), "--print-code", cubin.name], capture_output=True, text=True, check=True)
-    return _INSTRUCTION.findall(listing.stdout)
+        command = [_nvdisasm(), "--print-code", "--print-instruction-encoding", cubin.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True)
+    return [
+        Instruction(text, int(upper, 16) >> 46 & 7, int(upper, 16) >> 52 & 63, bool(predicate))
+        for predicate, text, upper in _INSTRUCTION.findall(listing.stdout)
+    ]
 
 
 def spills(instructions):
-    return sum(instruction.startswith("STL") for instruction in instructions)
+    return sum(each.text.startswith("STL") for each in instructions)
 
 
 def is_wgmma_serialized(instructions):
     """ptxas may silently give up overlapping wgmma: it then waits for each one before it starts the next."""
     events = "".join(
-        "m" if re.match(r"[HQI]GMMA", instruction) else "w" if instruction.startswith("WARPGROUP.DEPBAR") else ""
-        for instruction in instructions
+        "m" if re.match(r"[HQI]GMMA", each.text) else "w" if each.text.startswith("WARPGROUP.DEPBAR") else ""
+        for each in instructions
     )
     return events.count("m") > 1 and "mm" not in events
 
 
+def releases_under_loads(instructions):
+    """Whether a consumer arrives on an mbarrier while a shared load is in flight, which TMA could then overtake.
+
+    A warp's shared loads and wgmmas leave in order, so a wait for one of them is a wait for all before it.
+    """
+    in_flight = []
+    for text, sets, waits, is_predicated in instructions:
+        if re.fullmatch(r"WARPGROUP\.DEPBAR.*0x0", text):
+            waits |= 1 << _WGMMA
+        while any(waits >> scoreboard & 1 for scoreboard in in_flight):
+            in_flight.pop(0)
+        if re.match(r"LDSM?\b\S* (?!RZ)", text):
+            in_flight.append(sets)
+        elif re.match(r"[HQI]GMMA", text):
+            in_flight.append(_WGMMA)
+        elif re.match(r"MEMBAR|BAR\.", text) or (re.match(r"BRA `|EXIT", text) and not is_predicated):
+            in_flight.clear()
+        elif re.match(r"SYNCS\.ARRIVE\S*\.A1T0", text) and set(in_flight) - {_WGMMA}:
+            return True
+    return False
+
+
 def faults_of(binary, *, fixed_shared_memory=True):
     instructions = instructions_of(binary)
-    assert any(instruction.startswith("EXIT") for instruction in instructions), "the SASS was not understood"
+    assert any(each.text.startswith("EXIT") for each in instructions), "the SASS was not understood"
     faults = []
     if count := spills(instructions):
         faults.append(f"{count} stores to local memory")
     if is_wgmma_serialized(instructions):
         faults.append("serialized wgmma")
+    if releases_under_loads(instructions):
+        faults.append("a stage released under a shared load")
     if b"__cuda_syscall" in binary:  # the driver then reserves a stack for every thread that the GPU can hold
         faults.append("a system call")
     if fixed_shared_memory and _OVERSIZED_LAUNCH in binary:

@@ -1,4 +1,4 @@
-"""Every kernel compiles for its chips, without spills, serialized wgmma or too much shared memory."""
+"""Every kernel compiles for its chips, and its machine code has none of the faults of machine_code.py."""
 
 import ast
 import contextlib

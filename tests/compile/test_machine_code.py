@@ -7,7 +7,7 @@ import pytest
 
 import dsv4_cute.kernels
 from dsv4_cute.jit import kernel_spec
-from tests.compile.machine_code import faults_of, is_wgmma_serialized
+from tests.compile.machine_code import Instruction, faults_of, is_wgmma_serialized, releases_under_loads
 
 pytestmark = pytest.mark.compiler
 
@@ -49,7 +49,21 @@ def test_too_large_an_allocation_is_found(compile_faulty):
         assert faults_of(binary) == ["too much shared memory"]
 
 
+PRODUCT = Instruction("HGMMA.64x8x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0")
+WAIT, NOP = Instruction("WARPGROUP.DEPBAR.LE gsb0, 0x0"), Instruction("NOP")
+
+
 def test_serialized_wgmma_is_found():
-    product, wait = "HGMMA.64x8x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
-    assert is_wgmma_serialized([product, "NOP", wait] * 4)
-    assert not is_wgmma_serialized([product, "NOP", product, wait] * 2)
+    assert is_wgmma_serialized([PRODUCT, NOP, WAIT] * 4)
+    assert not is_wgmma_serialized([PRODUCT, NOP, PRODUCT, WAIT] * 2)
+
+
+def test_a_release_under_a_load_is_found():
+    first, second = (Instruction("LDSM.16.M88.4 R16, [R4]", sets=scoreboard) for scoreboard in (0, 5))
+    use_first, use_second = (Instruction("HMMA.16816.F32.BF16 R8, R4, R16, R8", waits=1 << i) for i in (0, 5))
+    release = Instruction("SYNCS.ARRIVE.TRANS64.A1T0 RZ, [R2+URZ], RZ", is_predicated=True)
+    assert releases_under_loads([first, second, use_first, release, use_second])
+    assert releases_under_loads([PRODUCT, first, WAIT, release])
+    assert not releases_under_loads([first, second, use_second, release])
+    assert not releases_under_loads([first, PRODUCT, WAIT, release])
+    assert not releases_under_loads([first, second, Instruction("MEMBAR.ALL.CTA"), release])

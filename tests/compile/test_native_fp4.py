@@ -19,7 +19,7 @@ pytestmark = pytest.mark.compiler
 def test_the_sass_holds_block_scaled_mma_through_tensor_memory(arch, spec):
     binary = build_all([spec], arch).entries[spec].binary
     assert faults_of(binary) == []
-    names = [instruction.split()[0] for instruction in instructions_of(binary)]
+    names = [instruction.text.split()[0] for instruction in instructions_of(binary)]
     # FP4 MMA with four scales for its 64 columns, the scales' copies to tensor memory, and the sums' loads from it.
     for pattern in r"UTCOMMA.*\.(4X|BLOCK16)", "UTCCP", "LDTM":
         assert any(re.match(pattern, name) for name in names), pattern

@@ -60,7 +60,7 @@ def prefetch_bulk(source: Any, count: Any) -> None:
 
 
 def fence_before_async_copy() -> None:
-    """Order this thread's stores to shared memory before TMA's later use of those bytes."""
+    """Order this thread's loads and stores in shared memory before TMA's later use of those bytes."""
     effect("fence.proxy.async.shared::cta;")
 
 
