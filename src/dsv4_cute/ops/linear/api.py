@@ -193,6 +193,7 @@ def _multiply(
         return
     gpu = jit.gpu_of(device)
     may_tile = gpu.wgmma and x_scales is not None and residual is None and len(values) >= _WIDE_FROM
+    may_tile &= out.dtype == torch.bfloat16  # wgmma's short FP8 accumulator would show in fp32 logits
     if may_tile and (len(x) > _GEMV_TOKENS or is_batch_invariant()):  # the two kernels sum in different orders
         operands = Operands(x, x_scales, values, row_scales, block_scales)
         shape = shape_of(operands, out)
