@@ -50,7 +50,8 @@ def run_router(
     if hidden % 8:  # TMA needs rows of whole 16 bytes
         x, gate = (torch.nn.functional.pad(matrix, (0, -hidden % 8)) for matrix in (x, gate))
     plan = (choose_invariant if is_batch_invariant() else choose)(gpu, gpu.wgmma, tokens, experts, hidden)
-    logits = weights.new_empty((tokens, plan.parts, experts + -experts % VECTOR))
+    allocate = weights.new_zeros if experts % VECTOR else weights.new_empty  # the picks load whole vectors
+    logits = allocate((tokens, plan.parts, experts + -experts % VECTOR))
     # Any copy comes first: the picks read these early, and so must follow the product directly.
     early = {
         "bias": weights.new_empty(0) if bias is None else dense(bias, 4),
