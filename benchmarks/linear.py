@@ -55,15 +55,16 @@ def tile_name(plan: plans.Plan) -> str:
 
 def other_plans(tokens: int, groups: int, rows: int, columns: int) -> dict[str, plans.Plan]:
     """By name and estimate: the plans within reach of the best, and the best without its prefetch."""
-    gpu, shape = jit.gpu_of(harness.device()), plans.Shape(tokens, groups, rows, columns // 128, False, True, False)
-    found = sorted(plans.candidates(gpu, gpu.wgmma, shape), key=lambda each: each[0])
+    device = harness.device()
+    gpu, shape = jit.gpu_of(device), plans.Shape(tokens, groups, rows, columns // 128, False, True, False)
+    found = sorted(plans.candidates(gpu, gpu.wgmma, shape, device), key=lambda each: each[0])
     named, (least, best) = {}, found[0]
     for estimate, plan in found:
         tile = f"{plan.warps}w" if plan.is_skinny else tile_name(plan)
         if estimate < 1.7 * least or harness.is_dry_run():
             named[f"{tile}/{plan.split}({estimate:.1f})"] = plan
     if tokens <= plans.SKINNY_TOKENS:
-        for estimate, plan in sorted(plans.candidates(gpu, gpu.wgmma, shape._replace(tokens=17)))[:3]:
+        for estimate, plan in sorted(plans.candidates(gpu, gpu.wgmma, shape._replace(tokens=17), device))[:3]:
             named[f"{tile_name(plan)}/{plan.split}({estimate:.1f})"] = plan
     return named | {"no prefetch": best._replace(early_k_tiles=0)}
 

@@ -82,3 +82,13 @@ def test_plans_fit_their_kernels(gpu, tokens):
                 # A split tile's sums pass through the stages: up to 8 warps' or 8 blocks' worth, of 16 tokens each.
                 assert plan.split == 1 or 8 * 16 * settings["rows"] * 4 <= stages
                 assert not settings["multicast"] or plan.blocks % 2 == 0
+
+
+@pytest.mark.parametrize(("rows", "k_tiles"), [(4096, 32), (4096, 64), (2048, 56), (512, 32), (1024, 32)])
+def test_a_split_plan_fits_the_clusters_that_the_card_holds(monkeypatch, rows, k_tiles):
+    held = {4: 30, 8: 14}
+    monkeypatch.setattr(plans, "resident_clusters", lambda device, size: held[size])
+    shape = plans.Shape(128, 1, rows, k_tiles, True, True, False)
+    plan = plans.choose.__wrapped__(Gpu("sm_90a", 132), True, shape, torch.device("cuda", 0))
+    assert plan.split > 1
+    assert plan.blocks // plan.split <= held.get(plan.split, 66) * dict(plan.spec.settings)["blocks_per_sm"]

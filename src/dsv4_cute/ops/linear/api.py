@@ -120,7 +120,7 @@ def _linear(
     gpu, operands = jit.gpu_of(x.device), Operands(x, x_scales, values, row_scales, block_scales)
     shape = shape_of(operands, out)
     choose = plans.choose_invariant if is_batch_invariant() else plans.choose
-    run_linear(operands, activation, out, shape, choose(gpu, gpu.wgmma, shape))
+    run_linear(operands, activation, out, shape, choose(gpu, gpu.wgmma, shape, x.device))
 
 
 def fp8_gemv(

@@ -8,7 +8,10 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
+from dsv4_cute.jit.occupancy import resident_clusters
 from dsv4_cute.kernels.linear.geometry import (
     K_TILE_BYTES,
     SKINNY_ROWS,
@@ -81,12 +84,12 @@ PORTABLE = (Tiling(64, 64, 3, blocks_per_sm=2), Tiling(128, 128, 3))  # within s
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(gpu: Gpu, wgmma: bool, shape: Shape) -> Plan:
-    return min(candidates(gpu, wgmma, shape), key=lambda each: each[0])[1]
+def choose(gpu: Gpu, wgmma: bool, shape: Shape, device: torch.device) -> Plan:
+    return min(candidates(gpu, wgmma, shape, device), key=lambda each: each[0])[1]
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_invariant(gpu: Gpu, wgmma: bool, shape: Shape) -> Plan:
+def choose_invariant(gpu: Gpu, wgmma: bool, shape: Shape, device: torch.device) -> Plan:
     """The best of the plans that sum in one order, which the weights' shape alone decides.
 
     A tiled kernel's order follows from its split, whatever its tile. The skinny one has an order of its own, so it
@@ -97,7 +100,7 @@ def choose_invariant(gpu: Gpu, wgmma: bool, shape: Shape) -> Plan:
         warps = min(SKINNY_WARPS.values())
         found = [each for each in _skinny(gpu, wgmma, shape) if each[1].warps <= warps]
     else:
-        found = [each for tiling in _tilings(wgmma, shape) for each in _tiled(gpu, wgmma, shape, tiling, split)]
+        found = [each for tiling in _tilings(wgmma, shape) for each in _tiled(gpu, wgmma, shape, tiling, device, split)]
     return min((each for each in found if each[1].split == split), key=lambda each: each[0])[1]
 
 
@@ -109,15 +112,16 @@ def _invariant_split(shape: Shape) -> int:
 @functools.lru_cache(maxsize=4096)
 def head_plan(gpu: Gpu, shape: Shape) -> Plan:
     """For `fp8_gemv` where its own kernel does not serve, on Hopper. One tiling, unsplit: N is large and T is not."""
-    return next(_tiled(gpu, True, shape, PAIRED))[1]
+    return next(_tiled(gpu, True, shape, PAIRED, None))[1]
 
 
-def candidates(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Plan]]:
+def candidates(gpu: Gpu, wgmma: bool, shape: Shape, device: torch.device | None = None) -> Iterator[tuple[float, Plan]]:
+    """Each with an estimate of its microseconds, which without a `device` assumes that clusters can fill every SM."""
     if shape.tokens <= SKINNY_TOKENS or shape.straddles:
         yield from _skinny(gpu, wgmma, shape)
         return
     for tiling in _tilings(wgmma, shape):
-        yield from _tiled(gpu, wgmma, shape, tiling)
+        yield from _tiled(gpu, wgmma, shape, tiling, device)
 
 
 def _tilings(wgmma: bool, shape: Shape) -> list[Tiling]:
@@ -168,7 +172,9 @@ def _skinny(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Plan]]
             yield time, Plan(spec, tiles * split, split, warps, early)
 
 
-def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling, needed_split: int = 1) -> Iterator[tuple[float, Plan]]:
+def _tiled(
+    gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling, device: torch.device | None, needed_split: int = 1
+) -> Iterator[tuple[float, Plan]]:
     """Splits go as far as the GPU holds all blocks at once, or up to `needed_split`."""
     sharers, spec = 2 if tiling.multicast else 1, tiling.spec(wgmma)
     down = _ceil(shape.tokens, tiling.tokens)
@@ -182,7 +188,9 @@ def _tiled(gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling, needed_split: in
         return
     most = 1 if tiling.multicast else max(needed_split, min(shape.k_tiles, tiling.blocks_per_sm * gpu.sms // tiles))
     for split in (split for split in _SPLITS if split <= most):
-        per_sm = max(_ceil(tiles * split, gpu.sms), 1.5 if tiling.blocks_per_sm > 1 else 1)
+        # Clusters of 4 or 8 leave some SMs out: on an H100, 128 such blocks take two waves.
+        sms = max(1, resident_clusters(device, split)) * split if device and split > 2 else gpu.sms
+        per_sm = max(_ceil(tiles * split, sms), 1.5 if tiling.blocks_per_sm > 1 else 1)
         time = per_sm * _ceil(shape.k_tiles, split) * k_tile + -(-per_sm // tiling.blocks_per_sm) * _START_AND_END
         summing = _SUMMING + 4 * tiling.tokens * tiling.rows / _L2_RATE if split > 1 else 0
         early = early_k_tiles(_ceil(min(tiles * split, tiling.blocks_per_sm * gpu.sms), down) * tiling.rows)
