@@ -36,7 +36,9 @@ def commands_for(task: str, arguments: list[str]) -> list[list[str]]:
     if task in SANITIZERS:
         # Watching only our kernels saves most of the time, but initcheck must see torch's writes too.
         only_ours = [] if task == "initcheck" else ["--kernel-name", "kns=kernel_cutlass"]
-        return [["compute-sanitizer", "--tool", task, "--error-exitcode", "1", *only_ours, *pytest, *arguments]]
+        # cuda-python probes the driver for functions that it may lack, which memcheck would count as errors.
+        options = ["--tool", task, "--error-exitcode", "1", "--report-api-errors", "no", *only_ours]
+        return [["compute-sanitizer", *options, *pytest, *arguments]]
     if task == "bench":
         modules = [f"benchmarks.{arguments[0]}"] if arguments else benchmark_modules()
         return [[sys.executable, "-m", module, *arguments[1:]] for module in modules]

@@ -90,10 +90,12 @@ def test_masked_moe(cuda, mode, quantized):
         x = dc.quantize_fp8(x)
         x = dc.Fp8Tensor(x.values, x.scales.mT.contiguous().mT)
     experts = random_experts(mode, 3, DEEP, 1056, CPU)[0]
-    results = on_both(cuda, dc.run_moe_masked, x, experts, counts, expected_rows=150)
-    assert_rows_close(
-        *(torch.cat([each[0], each[2, :7]]) for each in results), FP8_WORST_ROW if "fp8" in mode else 1e-2
-    )
+
+    def live_rows(*arguments):  # the others are never written, and initcheck would report their copy to the CPU
+        result = dc.run_moe_masked(*arguments, expected_rows=150)
+        return torch.cat([result[0], result[2, :7]])
+
+    assert_rows_close(*on_both(cuda, live_rows, x, experts, counts), FP8_WORST_ROW if "fp8" in mode else 1e-2)
 
 
 def test_compat_gemm(cuda):
