@@ -56,9 +56,8 @@ def floor(call: partial, result: Any, model: Model, batch: int) -> float:
     """The longer of moving the step's operands once, and of its arithmetic. A cache counts as far as it is read."""
     name, (first, second, *_) = call.func.__name__, (*call.args, None)
     operands = [*call.args, *(result if isinstance(result, tuple) else [result])]
-    moved = sum(
-        each.nbytes for each in operands if isinstance(each, torch.Tensor) and each.shape[1:2] != (example.PAGE,)
-    )
+    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
+    moved = sum(each.nbytes for each in tensors if name == "indexer_queries" or each.shape[1:2] != (example.PAGE,))
     if name == "fp8_linear":
         return harness.floor_microseconds(moved + second.values.nbytes, 2 * len(first) * second.values.numel(), E4M3)
     if name in ("mm", "invariant_product", "route_tokens"):
@@ -108,15 +107,17 @@ def measure(model: Model, layers: list[example.DecoderLayer], tokens: int, by_st
     whole, recorded = harness.microseconds(calls * 2, seconds=0.03), [steps_of(call) for call in calls]
     floors = [floor(call, result, model, batch) for call, result in recorded[0]]
 
-    def without(skipped: int | None) -> float:
+    def time_of(skipped: int) -> float:
+        """The two graphs take turns, since the card's drift over a table exceeds the shorter steps."""
+        every = [call for steps in recorded for call, _ in steps]
         kept = [call for steps in recorded for index, (call, _) in enumerate(steps) if index != skipped]
-        return harness.microseconds(kept, seconds=0.02) * len(kept) / len(recorded)
+        times = harness.compare({"with": every, "without": kept}, seconds=0.01)
+        return (times["with"] * len(every) - times["without"] * len(kept)) / len(recorded)
 
     table = harness.Table({f"{tokens} tokens": "", "floor": ".1f", "us": ".1f"}, first_width=28)
-    everything = without(None) if by_step else None
     for index, (call, _) in enumerate(recorded[0] if by_step else []):
         shape = " {} x {}".format(*call.args[1].shape) if call.func is dc.fp8_linear else ""
-        table.row(call.func.__name__ + shape, floors[index], everything - without(index))
+        table.row(call.func.__name__ + shape, floors[index], time_of(index))
     table.row("the whole layer", sum(floors), whole)
     print()
 
