@@ -2,11 +2,18 @@
 
 They stand outside `dsv4_cute` so that a server without our flag never imports that package: it would start a quarter of
 a second later, and any fault in the package would be the server's too. A module here only teaches its server our name,
-never raises, and imports `dsv4_cute.integrations` once that name has been chosen.
+never raises, and imports `dsv4_cute.integrations` once that name has been chosen, or DSV4_CUTE_OPS is set.
 """
+
+import os
 
 NAME = "dsv4_cute"
 TESTED_VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
+
+
+def listed_ops() -> str:
+    """DSV4_CUTE_OPS, unchecked."""
+    return os.environ.get("DSV4_CUTE_OPS", "").strip()
 
 
 def moved_hooks_message(server: str, cause: BaseException) -> str:

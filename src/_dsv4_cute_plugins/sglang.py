@@ -4,7 +4,7 @@ import pkgutil
 import sys
 from typing import Any
 
-from _dsv4_cute_plugins import NAME, moved_hooks_message
+from _dsv4_cute_plugins import NAME, listed_ops, moved_hooks_message
 
 # Each of SGLang's processes hands its settings to this function before it builds anything. The modules that we hook
 # into cannot be imported any earlier: they are slow to load, and read variables that SGLang sets from those settings.
@@ -23,14 +23,19 @@ def register() -> None:
             add_moe_runner_backend_choices([NAME])
     except Exception as error:
         # The command line is not parsed yet, and SGLang logs a plug-in's Exception and carries on.
-        if any(word.rpartition("=")[2] == NAME for word in sys.argv[1:]):
+        if listed_ops() or any(word.rpartition("=")[2] == NAME for word in sys.argv[1:]):
             raise SystemExit(moved_hooks_message("sglang", error)) from error
 
 
 def _after_publish(result: object, *arguments: Any, **keywords: Any) -> None:
     """This takes any arguments, so that a version which passes others is not broken by us."""
-    for server_args in (*arguments, *keywords.values()):
-        if any(getattr(server_args, flag, None) == NAME for flag in FLAGS):
-            from dsv4_cute.integrations.sglang import activate
+    settings = *arguments, *keywords.values()
+    flagged = [each for each in settings if any(getattr(each, flag, None) == NAME for flag in FLAGS)]
+    if listed_ops():
+        from dsv4_cute.integrations._serving import chosen_ops
 
-            activate(server_args, keywords.get("role"))
+        chosen_ops("sglang", has_flag=bool(flagged))
+    for server_args in flagged:
+        from dsv4_cute.integrations.sglang import activate
+
+        activate(server_args, keywords.get("role"))

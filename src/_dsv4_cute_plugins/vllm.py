@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from _dsv4_cute_plugins import NAME, moved_hooks_message
+from _dsv4_cute_plugins import NAME, listed_ops, moved_hooks_message
 
 _FLAG = re.compile(r"moe[-_]backend\W+dsv4[-_]cute\b", re.IGNORECASE)
 
@@ -32,10 +32,11 @@ def _hook_into_workers() -> None:
         start(worker, *args, **kwargs)
         config = getattr(worker, "vllm_config", None)
         parts = (getattr(config, part, None) for part in ("kernel_config", "speculative_config"))
-        if any(getattr(part, "moe_backend", None) == NAME for part in parts):
+        flagged = [part for part in parts if getattr(part, "moe_backend", None) == NAME]
+        if flagged or listed_ops():
             from dsv4_cute.integrations.vllm import _install
 
-            _install(worker)
+            _install(worker, flagged)
 
     WorkerBase.__init__ = start_and_hook
 
@@ -61,7 +62,7 @@ def _explain_when_chosen(cause: Exception) -> None:
 
         @functools.wraps(create)
         def refuse_or_create(arguments: Any, *args: Any, **kwargs: Any) -> Any:
-            if getattr(arguments, "moe_backend", None) == NAME:
+            if getattr(arguments, "moe_backend", None) == NAME or listed_ops():
                 raise RuntimeError(moved_hooks_message("vllm", cause)) from cause
             return create(arguments, *args, **kwargs)
 

@@ -1,18 +1,32 @@
-"""What the plug-ins for vLLM and SGLang share: refusals, packing what a server has loaded, and warm-up."""
+"""What the plug-ins for vLLM and SGLang share: variables, refusals, packing a server's weights, and warm-up."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from _dsv4_cute_plugins import NAME, moved_hooks_message
+from _dsv4_cute_plugins import NAME, listed_ops, moved_hooks_message
 from dsv4_cute.formats.experts import Experts
 from dsv4_cute.formats.packed import LAYOUTS, PackedWeights, checked_update, pack_experts, write_update
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import Mxfp4Tensor, Nvfp4Tensor
-from dsv4_cute.warming.warm import warmup
+from dsv4_cute.jit import KernelSpec, runtime
+from dsv4_cute.ops.common.model import Manifest
+from dsv4_cute.ops.common.warmup import Target
+from dsv4_cute.warming import families
+from dsv4_cute.warming.warm import Warmed, warm_kernels, warmup
+
+OPS = ("experts", "indexer", "attention", "mhc", "linear")
+# Each server's name, its flag for our experts, and the operations that we have hooks for in it.
+_SERVERS = {"vllm": ("vLLM", "--moe-backend", OPS), "sglang": ("SGLang", "--moe-runner-backend", ("experts",))}
+_FAMILIES = {
+    "indexer": (families.indexer, families.topk, families.compressor),
+    "attention": (families.attention, families.compressor),
+    "mhc": (families.mhc,),
+    "linear": (families.linear,),
+}
 
 
 @contextlib.contextmanager
@@ -24,11 +38,31 @@ def hooking_into(server: str) -> Iterator[None]:
         raise RuntimeError(moved_hooks_message(server, error)) from error
 
 
-def refuse(settings: Mapping[str, object]) -> None:
+def refuse(settings: Mapping[str, object], otherwise: str = "choose another MoE backend") -> None:
     """Raise if any of the settings is in use. Each key names one as the server's user would write it."""
     in_use = [name for name, value in settings.items() if value]
     if in_use:
-        raise ValueError(f"{NAME} cannot serve {'; '.join(in_use)}. Change that, or choose another MoE backend.")
+        raise ValueError(f"{NAME} cannot serve {'; '.join(in_use)}. Change that, or {otherwise}.")
+
+
+def chosen_ops(server: str, *, has_flag: bool) -> tuple[str, ...]:
+    """What DSV4_CUTE_OPS asks of "vllm" or "sglang", in the order of OPS. `has_flag`: we are its MoE backend."""
+    title, flag, hooked = _SERVERS[server]
+    text = listed_ops() or "experts"
+    names = text.lower().replace(",", " ").split() or [text]
+    if unknown := [name for name in names if name not in (*OPS, "all")]:
+        raise ValueError(
+            f"DSV4_CUTE_OPS must be all, or a list from {', '.join(OPS)}, but has {', '.join(map(repr, unknown))}"
+        )
+    ops = tuple(op for op in OPS if op in names or "all" in names)
+    if lacking := [op for op in ops if op not in hooked]:
+        raise ValueError(
+            f"DSV4_CUTE_OPS={text} asks for {', '.join(lacking)}, "
+            f"but in {title} {NAME} takes over only {', '.join(hooked)}"
+        )
+    if "experts" in ops and not has_flag:
+        raise ValueError(f"DSV4_CUTE_OPS={text} asks for experts, which also need {flag} {NAME}")
+    return ops
 
 
 def compute_mode(format: str) -> str:
@@ -97,6 +131,22 @@ def packed_tensors(experts: Experts) -> dict[str, torch.Tensor]:
         for projection, packed in (("gate_up", experts.gate_up), ("down", experts.down))
         for index, tensor in enumerate(packed._parts()[0])
     }
+
+
+def kernels_of_ops(ops: Iterable[str], rank: Manifest, arch: str, max_tokens: int) -> set[KernelSpec]:
+    """All that operations other than "experts" may launch. `rank` has one rank's shapes."""
+    target = Target(arch, compute=None, tp=1, max_tokens=max_tokens)
+    return {spec for op in ops for family in _FAMILIES[op] for spec in family.kernels(rank, target)}
+
+
+def warm_ops(ops: Iterable[str], rank: Manifest, max_tokens: int) -> Warmed:
+    """Load `kernels_of_ops` on the current GPU, and compile those that the cache lacks."""
+    device = runtime.current_gpu()
+    if device is None:
+        return Warmed(0, 0)
+    arch, cuda = runtime.resolve_target(None, None, device)
+    build = warm_kernels(kernels_of_ops(ops, rank, arch, max_tokens), arch, cuda, device)
+    return Warmed(len(build.entries) - build.built, build.built)
 
 
 class Takeover:

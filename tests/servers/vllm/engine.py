@@ -19,12 +19,12 @@ _llm = None  # in the engine's process
 
 
 @contextlib.contextmanager
-def running(folder, log, **options):
-    """Yields a function that generates from the oracle's prompts, after reloading the checkpoint that it is given."""
+def started(folder, log, prepare=None, **options):
+    """Yields `call(function, *arguments)`, which runs `function(llm, *arguments)` there. `prepare()` runs first."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if ON_GPU else "forkserver")) as process:
         try:
-            process.submit(_start, str(folder), log, options, dict(os.environ)).result()
-            yield lambda reload=None: process.submit(_generate, reload).result()
+            process.submit(_start, str(folder), log, prepare, options, dict(os.environ)).result()
+            yield lambda *call: process.submit(_call, *call).result()
         except BaseException:
             print(log.read_text()[-6000:])
             raise
@@ -32,23 +32,36 @@ def running(folder, log, **options):
             process.submit(_stop)
 
 
-def _start(folder, log, options, environment):
+@contextlib.contextmanager
+def running(folder, log, **options):
+    """Yields a function that generates from the oracle's prompts, after reloading the checkpoint that it is given."""
+    with started(folder, log, **options) as call:
+        yield lambda reload=None: call(_generate, reload)
+
+
+def _start(folder, log, prepare, options, environment):
     global _llm
     os.environ |= environment
     with log.open("w") as file:
         for stream in sys.stdout, sys.stderr:
             os.dup2(file.fileno(), stream.fileno())
+    if prepare:
+        prepare()
     from vllm import LLM
 
     mode = {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}} if ON_GPU else {"enforce_eager": True}
-    _llm = LLM(folder, moe_backend="dsv4_cute", **OPTIONS | SMALL | mode | options)
+    _llm = LLM(folder, **{"moe_backend": "dsv4_cute"} | OPTIONS | SMALL | mode | options)
 
 
-def _generate(reload):
+def _call(function, *arguments):
+    return function(_llm, *arguments)
+
+
+def _generate(llm, reload):
     if reload:
-        _llm.collective_rpc("reload_weights", kwargs={"weights_path": str(reload)})
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(reload)})
     prompts = oracle.prompts()
-    outputs = zip(prompts, generate(_llm, prompts, oracle.STEPS, with_logits=True), strict=True)
+    outputs = zip(prompts, generate(llm, prompts, oracle.STEPS, with_logits=True), strict=True)
     return [oracle.Generation(prompt, list(output.token_ids), logits_of(output)) for prompt, output in outputs]
 
 

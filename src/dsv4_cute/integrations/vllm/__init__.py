@@ -1,13 +1,38 @@
-"""`vllm serve --moe-backend dsv4_cute`. vLLM finds this through an entry point: there is nothing to import or call."""
+"""`vllm serve --moe-backend dsv4_cute`. vLLM finds this through an entry point: there is nothing to import or call.
+
+_refusals                     the settings that are refused
+_weights, _experts            the routed experts of any model: packing them, and the call
+_ops                          the rest of DSV4_CUTE_OPS, for V4: building vLLM's model from our classes, and warm-up
+_indexer, _attention,         those classes
+_mhc, _linear
+_compressor, _step            what the indexer and attention share
+"""
 
 import functools
 from typing import Any
 
-from dsv4_cute.integrations._serving import hooking_into, refuse
+from dsv4_cute.integrations._serving import chosen_ops, hooking_into, refuse
 
 
-def _install(worker: Any) -> None:
-    """Check a worker's settings and hook into its layers. The entry point calls this before the model is made."""
+def _install(worker: Any, flagged: list[Any]) -> None:
+    """Check a worker's settings and hook into its layers. The entry point calls this before the model is made.
+
+    `flagged` are the parts of the worker's config that name us as their MoE backend.
+    """
+    ops = chosen_ops("vllm", has_flag=bool(flagged))
+    if "experts" in ops:
+        _install_experts(worker)
+    else:
+        for part in flagged:
+            part.moe_backend = "auto"
+    if others := [op for op in ops if op != "experts"]:
+        with hooking_into("vllm"):
+            from dsv4_cute.integrations.vllm._ops import take_over_ops
+
+            take_over_ops(worker, others)
+
+
+def _install_experts(worker: Any) -> None:
     with hooking_into("vllm"):
         from dsv4_cute.integrations.vllm._refusals import check_engine
         from dsv4_cute.integrations.vllm._weights import take_over_experts, takeover
