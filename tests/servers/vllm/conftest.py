@@ -25,7 +25,8 @@ SLOW_IMPORTS = [
 folders = [str(Path(__file__).resolve().parents[3])]
 os.environ |= ENVIRONMENT
 if torch.cuda.is_available():
-    collect_ignore = ["test_layer.py", "test_ranks.py"]  # they are for the CPU: hide the GPU to run them
+    # They are for the CPU: hide the GPU to run them.
+    collect_ignore = ["test_layer.py", "test_ops_refusals.py", "test_ranks.py"]
 else:
     os.environ |= ON_THE_CPU
     folders.append(str(Path(__file__).with_name("site")))  # the entry point of stand_ins.py

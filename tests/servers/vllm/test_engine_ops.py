@@ -24,20 +24,23 @@ OPERATIONS = {
 }
 LAYERS = {"indexer": 2, "attention": 4, "mhc": 4, "linear": 26}
 MEAN_BOUND, ROW_BOUND = 0.045, 0.09  # nearly all of it is the rounding of each product's rows to FP8
-LONGEST = 340
+# Picks, and the tokens of the longest prompt. vLLM's GPU kernels need V4's number of picks, which is slow on the CPU.
+FULL_SIZE = 512, 3300
+PICKS, LONGEST = FULL_SIZE if ON_GPU else (48, 340)
 # Parameters that move the logits too little for those bounds to notice.
 FAINT = ("scorer.weights_proj.weight", "indexer.position_bias", "compressor.position_bias")
 
 
 @pytest.fixture(scope="module")
 def checkpoint():
-    return whole_v4.build()
+    return whole_v4.build(PICKS)
 
 
 @contextlib.contextmanager
 def engine(ops, checkpoint, folder, kernels="fast", **options):
     """Chunks end inside groups of 4 and of 128, and most steps leave padding in their graph."""
     settings = {
+        "max_model_len": 4096,
         "max_num_batched_tokens": 150,
         "enable_prefix_caching": True,
         "enforce_eager": False,
@@ -82,7 +85,7 @@ def assert_matches(model, served):
     return mean
 
 
-@pytest.mark.parametrize("ops", ["all", *LAYERS], ids=lambda ops: f"ops={ops}")
+@pytest.mark.parametrize("ops", ["all", *LAYERS], ids=lambda ops: f"ops_{ops}")
 def test_logits_are_as_close_as_with_experts_alone(ops, checkpoint, error_with_experts_alone, tmp_path):
     chosen = list(OPERATIONS) if ops == "all" else [ops]
     # With the flag and no "experts" in the list, or without the flag, vLLM picks its own experts.
@@ -97,10 +100,10 @@ def test_logits_are_as_close_as_with_experts_alone(ops, checkpoint, error_with_e
 
 
 def test_a_prompt_past_2048_tokens(tmp_path, monkeypatch):
-    checkpoint = whole_v4.build(index_topk=128)  # a pick that flips on rounding matters more, the fewer there are
+    checkpoint = whole_v4.build(FULL_SIZE[0])
     monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "1")  # so that vLLM cuts a prompt's queries into chunks
     with engine("all", checkpoint, tmp_path, max_num_batched_tokens=1150) as call:
-        assert_matches(checkpoint.model, call(whole_v4.serve, 2200))
+        assert_matches(checkpoint.model, call(whole_v4.serve, FULL_SIZE[1]))
         assert not call(spy.report).cold
 
 
@@ -113,7 +116,7 @@ def test_vllms_own_metadata_kernels(checkpoint, tmp_path):
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="needs 2 GPUs")
 @pytest.mark.parametrize("split", ["tensor", "pipeline"])
 def test_two_ranks(split, tmp_path):
-    checkpoint = whole_v4.build(num_attention_heads=16, moe_intermediate_size=256)
+    checkpoint = whole_v4.build(PICKS, num_attention_heads=16, moe_intermediate_size=256)
     with engine("all", checkpoint, tmp_path, **{f"{split}_parallel_size": 2}) as call:
         assert_matches(checkpoint.model, call(whole_v4.serve, LONGEST))
     assert (tmp_path / "log").read_text().count("dsv4_cute took over indexer") == 2

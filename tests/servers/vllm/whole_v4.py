@@ -16,9 +16,9 @@ PAGE = 256  # tokens in a block of vLLM's prefix cache
 STEPS = 6
 
 
-def build(**sizes):
+def build(picks, **sizes):
     layers = {"num_hidden_layers": 4, "layer_types": LAYERS, "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"]}
-    heads = {"num_attention_heads": 8, "index_n_heads": 32, "index_topk": 48, "moe_intermediate_size": 128}
+    heads = {"num_attention_heads": 8, "index_n_heads": 32, "index_topk": picks, "moe_intermediate_size": 128}
     return checkpoints.build("v4", _draw, **layers | heads | sizes, rope_parameters=YARN)
 
 
@@ -56,14 +56,15 @@ class Scored(NamedTuple):
 
 
 def serve(llm, longest):
-    """Three prompts at once, then one that begins as the longest did, and then one too short to close an entry.
-
-    The short ones decode while the longest is fed in chunks, and the second closes its first entry of ratio 128 then.
-    """
+    """The last two results are those of the longest prompt, and of one that begins as it did."""
+    # The short ones decode while the longest is fed in chunks, and the second closes an entry of ratio 128 meanwhile.
     *together, ending = oracle.prompts((3, 125, longest, 9))
-    shared = together[-1][: longest // PAGE * PAGE + 10]
-    served = score(llm, together, prompt_logprobs=-1) + score(llm, [shared + ending])
-    return score(llm, [ending[:2]], steps=1) + served
+    mixed = score(llm, together, prompt_logprobs=-1)
+    cached = score(llm, [together[-1][: longest // PAGE * PAGE + 10] + ending])
+    # A graph for four decodes these. Its spare row has the first's number, and a position that the first still needs.
+    padded = score(llm, oracle.prompts((5, 2, 2)))
+    without_entries = score(llm, [ending[:2]], steps=1)
+    return padded + without_entries + mixed + cached
 
 
 def score(llm, prompts, steps=STEPS, **options):
@@ -85,6 +86,8 @@ def errors(model, served):
     def centred(rows):
         return rows - rows.mean(1, keepdim=True)
 
-    exact = (model(torch.tensor([each.tokens]), use_cache=False).logits[0, -len(each.scores) :] for each in served)
-    pairs = zip(served, exact, strict=True)
-    return [row_errors(centred(torch.tensor(each.scores)), centred(logits)) for each, logits in pairs]
+    def exact(tokens, rows):
+        return model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0, -rows:].cpu()
+
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    return [row_errors(centred(torch.tensor(got)), centred(exact(tokens, len(got)))) for tokens, got, _ in served]

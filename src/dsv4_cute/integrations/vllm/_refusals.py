@@ -57,7 +57,7 @@ def check_engine_for_ops(config: Any, ops: Sequence[str]) -> None:
     from vllm.models import deepseek_v4
     from vllm.models.deepseek_v4.nvidia import model as nvidia
 
-    sizes = model.hf_config
+    sizes, kernels = model.hf_config, config.kernel_config
     refuse_for(
         ops,
         {
@@ -113,7 +113,8 @@ def check_engine_for_ops(config: Any, ops: Sequence[str]) -> None:
             "projections that are not FP8 in blocks of 128 x 128": (
                 getattr(config.quant_config, "weight_block_size", None) != [FP8_GROUP, FP8_GROUP]
             ),
-            f"--linear-backend {config.kernel_config.linear_backend}": config.kernel_config.linear_backend != "auto",
+            f"--linear-backend {kernels.linear_backend}": kernels.linear_backend != "auto",
+            "linear_backend_per_quant for fp8_block_w8a8": "fp8_block_w8a8" in (kernels.linear_backend_per_quant or {}),
         },
     }
     for op in ops:
