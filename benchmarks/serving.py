@@ -1,7 +1,8 @@
-"""Milliseconds a step in vLLM, with our experts and with Humming's, on the same random model.
+"""Milliseconds a step in vLLM, with our kernels and with its own, on the same random model.
 
 Run it in an environment that has vLLM. A model is 24 layers of 32 experts of V4-Flash's size, about one rank's share
-of the real thing. Each backend has its own engine and process: they start together, then take turns on the card.
+of the real thing. The case v4-rank has the sizes of one of Flash's 8 tensor-parallel ranks, and also times
+DSV4_CUTE_OPS=all. Each backend has its own engine and process: they start together, then take turns on the card.
 """
 
 import argparse
@@ -46,6 +47,17 @@ def ours(compute: str) -> Backend:
     return Backend(f"ours, {compute}", "dsv4_cute", {"DSV4_CUTE_COMPUTE": compute})
 
 
+def all_ours(compute: str) -> Backend:
+    return Backend(f"ours, all, {compute}", "dsv4_cute", {"DSV4_CUTE_COMPUTE": compute, "DSV4_CUTE_OPS": "all"})
+
+
+def with_ops(backend: Backend, ops: list[str]) -> Backend:
+    """With `ops` on our kernels too. The variable is always set, so that the caller's own cannot reach a peer."""
+    own = backend.variables.get("DSV4_CUTE_OPS", "experts" if backend.flag == "dsv4_cute" else "")
+    name = f"{backend.name}, with our {' and '.join(ops)}" if ops and own != "all" else backend.name
+    return Backend(name, backend.flag, backend.variables | {"DSV4_CUTE_OPS": ",".join(filter(None, [own, *ops]))})
+
+
 def humming(rows: str, **schema: object) -> Backend:
     variables = {"VLLM_HUMMING_INPUT_QUANT_CONFIG": json.dumps(schema)} if schema else {}
     return Backend(f"Humming, {rows}", "humming", variables)
@@ -54,6 +66,7 @@ def humming(rows: str, **schema: object) -> Backend:
 # Each case's layers, format and backends. The last backend is the one that the others are compared with.
 CASES = {
     "v4": ("v4", "mxfp4", [ours("bf16"), ours("fp8_fast"), humming("FP8 as vLLM sets it")]),
+    "v4-rank": ("v4-rank", "mxfp4", [all_ours("fp8_fast"), ours("fp8_fast"), humming("FP8 as vLLM sets it")]),
     "qwen3-nvfp4": ("qwen3", "nvfp4", [ours("bf16"), humming("bf16")]),
     "qwen3-mxfp4": ("qwen3", "mxfp4", [ours("bf16"), humming("bf16")]),
     "qwen3-mxfp4-fp8": (
@@ -73,12 +86,16 @@ def model_config(family: str, format: str, layers: int) -> dict[str, Any]:
 
     sizes = {"hidden_size": 4096, "moe_intermediate_size": 2048, "num_experts_per_tok": 6, "num_attention_heads": 8}
     sizes |= {"vocab_size": VOCABULARY, "num_hidden_layers": layers, "dtype": "bfloat16"}
-    if family == "v4":
+    if family.startswith("v4"):
+        sizes |= {"n_routed_experts": 32, "mlp_layer_types": ["moe"] * layers}
+        if family == "v4-rank":  # as in Flash, token ids route the first layer, so that all backends pick alike there
+            routing = ["hash_moe"] + ["moe"] * (layers - 1)
+            sizes |= {"n_routed_experts": 256, "moe_intermediate_size": 256, "mlp_layer_types": routing}
         attention = ["compressed_sparse_attention", "heavily_compressed_attention"] * layers
         config = transformers.DeepseekV4Config(
-            **sizes, n_routed_experts=32, q_lora_rank=1024, o_groups=1, o_lora_rank=1024, max_position_embeddings=4096,
-            layer_types=attention[:layers], mlp_layer_types=["moe"] * layers, expert_dtype="fp4",
-            topk_method="noaux_tc", architectures=["DeepseekV4ForCausalLM"],
+            **sizes, q_lora_rank=1024, o_groups=1, o_lora_rank=1024, max_position_embeddings=4096,
+            layer_types=attention[:layers], expert_dtype="fp4", topk_method="noaux_tc",
+            architectures=["DeepseekV4ForCausalLM"],
         )  # fmt: skip
         quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
         return config.to_dict() | {"quantization_config": quantization | {"weight_block_size": [128, 128]}}
@@ -101,6 +118,8 @@ def fill_weights(loader: Any, model: torch.nn.Module, config: Any) -> None:
             tensor.view(torch.uint8).random_(*((119, 121) if tensor.dtype == torch.uint8 else (56, 65)))
         elif "weight_scale" in name:
             tensor.copy_(torch.tensor(2.0**-8 if name.endswith("_2") else 2.0**-7))
+        elif name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.hf_config.n_routed_experts).topk(tensor.shape[1]).indices)
         elif tensor.ndim == 1 or "scale" in name:
             tensor.fill_(1)
         else:
@@ -130,7 +149,7 @@ class Engine:
         return torch.randint(VOCABULARY, (count, length), generator=self.generator).tolist()
 
     def first_layer_result(self) -> list[list[float]]:
-        """Up to here the backends have the same rows and picks. Later, a pick that flips would hide any fault."""
+        """Up to here the backends have the same picks. Later, a pick that flips would hide any fault."""
         from vllm.model_executor.layers.fused_moe import RoutedExperts
 
         forward, results = RoutedExperts.forward_modular, []
@@ -261,7 +280,8 @@ def run_together(cases: list[str], options: argparse.Namespace, scratch: Path) -
         folder = scratch / case
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(model_config(family, format, options.layers)))
-        by_case[case] = [Contender(case, backend, folder) for backend in backends if options.only in backend.name]
+        ops = options.ours_everywhere if family.startswith("v4") else []
+        by_case[case] = [Contender(case, with_ops(each, ops), folder) for each in backends if options.only in each.name]
     everyone = [contender for contenders in by_case.values() for contender in contenders]
     deadline = time.monotonic() + options.timeout
     for contender in everyone:
@@ -292,6 +312,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--only", default="", help="run only the backends whose names contain this")
+    parser.add_argument(
+        "--ours-everywhere", nargs="+", choices=("indexer", "attention", "mhc", "linear"), default=[],
+        help="give these steps of V4 to our kernels in every backend, on a host where vLLM's own cannot run",
+    )  # fmt: skip
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=5, help="turns for each backend; 0 only fills the JIT caches")
     parser.add_argument("--profile", nargs="+", choices=LOADS, default=[], help="list the kernels of these loads")
