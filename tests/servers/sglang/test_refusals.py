@@ -15,7 +15,7 @@ SETTINGS = {
     "offload_group_size": 2, "enable_paged_experts": True, "kt_weight_path": "weights", "dwdp_size": 2,
     "enable_elastic_expert_backup": True, "weight_cache_mode": "client", "startup_weight_load_mode": "overlap",
     "cuda_graph_persistence": "save", "enable_lora": True, "enable_single_batch_overlap": True,
-    "enable_deterministic_inference": True, "moe_a2a_backend": "mooncake",
+    "moe_a2a_backend": "mooncake",
 }  # fmt: skip
 LAYERS = {
     "activation gelu": {"activation": "gelu"},

@@ -26,9 +26,16 @@ from dsv4_cute.formats.tensors import FP8_GROUP
 from dsv4_cute.integrations._serving import Takeover, compute_mode, hooking_into, pack_layer, packed_tensors, refuse
 from dsv4_cute.integrations.sglang._formats import GPT_OSS, Format, format_of
 from dsv4_cute.integrations.sglang._weights import Projection
+from dsv4_cute.ops.common.invariance import is_batch_invariant
 
 logger = logging.getLogger(__name__)
-_takeover = Takeover(logger.info)
+
+
+def log_takeover(line: str) -> None:
+    logger.info(f"{line}; in the batch-invariant mode" if is_batch_invariant() else line)
+
+
+_takeover = Takeover(log_takeover)
 # No one setting bounds a call's rows, which data-parallel attention and DeepEP gather from every rank.
 _MAX_TOKENS = 2**20
 

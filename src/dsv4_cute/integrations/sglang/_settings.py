@@ -14,6 +14,11 @@ _LOAD_FORMATS = (
 )
 
 
+def is_deterministic(server_args: Any) -> bool:
+    """--rl-on-policy-target implies the flag."""
+    return bool(resolved_view(server_args).enable_deterministic_inference)
+
+
 def check_server(server_args: Any) -> None:
     args = resolved_view(server_args)  # `server_args` itself holds only what the user typed
     draft_format = args.speculative_draft_load_format or args.load_format
@@ -37,7 +42,5 @@ def check_server(server_args: Any) -> None:
             # These need a step between our two GEMMs, or a signal from inside the second.
             "--enable-lora": args.enable_lora or args.lora_paths,
             "--enable-single-batch-overlap": args.enable_single_batch_overlap,
-            # A row's bits depend on the size of its batch.
-            "--enable-deterministic-inference": args.enable_deterministic_inference,
         }
     )
