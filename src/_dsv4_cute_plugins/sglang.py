@@ -29,13 +29,11 @@ def register() -> None:
 
 def _after_publish(result: object, *arguments: Any, **keywords: Any) -> None:
     """This takes any arguments, so that a version which passes others is not broken by us."""
-    settings = *arguments, *keywords.values()
+    settings = [each for each in (*arguments, *keywords.values()) if any(hasattr(each, flag) for flag in FLAGS)]
     flagged = [each for each in settings if any(getattr(each, flag, None) == NAME for flag in FLAGS)]
-    if listed_ops():
-        from dsv4_cute.integrations._serving import chosen_ops
-
-        chosen_ops("sglang", has_flag=bool(flagged))
-    for server_args in flagged:
+    if flagged or listed_ops():
         from dsv4_cute.integrations.sglang import activate
 
-        activate(server_args, keywords.get("role"))
+        if not settings:
+            raise RuntimeError(moved_hooks_message("sglang", TypeError(f"{PUBLISH} is not given the settings")))
+        activate((flagged or settings)[0], keywords.get("role"), has_flag=bool(flagged))

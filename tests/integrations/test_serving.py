@@ -44,11 +44,11 @@ def test_only_the_experts_need_the_flag(monkeypatch):
 
 @pytest.mark.parametrize("backend", ["dsv4_cute", "triton"])
 @pytest.mark.parametrize(
-    ("text", "named"), [*((f"experts,{op}", op) for op in OPS[1:]), ("all", "indexer, attention, mhc, linear")]
+    ("text", "named"), [("experts,indexer", "indexer"), ("mhc,attention", "attention"), ("all", "indexer, attention")]
 )
-def test_sglangs_entry_point_refuses_all_but_the_experts(backend, text, named, monkeypatch):
+def test_sglangs_entry_point_refuses_what_it_has_no_hook_for(backend, text, named, monkeypatch):
     monkeypatch.setenv("DSV4_CUTE_OPS", text)
-    with pytest.raises(ValueError, match=f"asks for {named}, but in SGLang dsv4_cute takes over only experts"):
+    with pytest.raises(ValueError, match=f"for {named}, but in SGLang dsv4_cute takes over only experts, mhc, linear"):
         sglang._after_publish(None, SimpleNamespace(moe_runner_backend=backend), role="tokenizer")
 
 

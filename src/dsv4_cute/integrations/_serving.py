@@ -20,7 +20,10 @@ from dsv4_cute.warming.warm import Warmed, warm_kernels, warmup
 
 OPS = ("experts", "indexer", "attention", "mhc", "linear")
 # Each server's name, its flag for our experts, and the operations that we have hooks for in it.
-_SERVERS = {"vllm": ("vLLM", "--moe-backend", OPS), "sglang": ("SGLang", "--moe-runner-backend", ("experts",))}
+_SERVERS = {
+    "vllm": ("vLLM", "--moe-backend", OPS),
+    "sglang": ("SGLang", "--moe-runner-backend", ("experts", "mhc", "linear")),
+}
 _FAMILIES = {
     "indexer": (families.indexer, families.topk, families.compressor),
     "attention": (families.attention, families.compressor),
@@ -43,6 +46,11 @@ def refuse(settings: Mapping[str, object], otherwise: str = "choose another MoE 
     in_use = [name for name, value in settings.items() if value]
     if in_use:
         raise ValueError(f"{NAME} cannot serve {'; '.join(in_use)}. Change that, or {otherwise}.")
+
+
+def refuse_for(ops: Iterable[str], settings: Mapping[str, object]) -> None:
+    """`refuse`, for settings that stand in the way of those operations alone."""
+    refuse(settings, otherwise=f"leave {', '.join(ops)} out of DSV4_CUTE_OPS")
 
 
 def chosen_ops(server: str, *, has_flag: bool) -> tuple[str, ...]:

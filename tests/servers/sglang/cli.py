@@ -3,7 +3,10 @@
 import os
 import pkgutil
 
-import tests.servers.sglang.stand_ins  # noqa: F401
+from tests.servers.sglang import stand_ins
+
+if stand_ins.NVIDIA_MODEL in os.environ:
+    import tests.servers.sglang.nvidia_on_cpu  # noqa: F401
 
 if __name__ == "__main__":
     import sglang.srt.models

@@ -19,21 +19,27 @@ SMALL = "--context-length 256 --max-total-tokens 32768 --max-running-requests 4 
 # gpt-oss refuses torch_native attention by name, and intel_amx falls back to it.
 ON_THE_CPU = "--device cpu --kv-cache-dtype bfloat16 --attention-backend intel_amx"
 OURS = "--moe-runner-backend dsv4_cute"
+RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
 def checkpoint(format, **settings):
-    """SGLang reads V4's config as it was released, and not as transformers writes it. See also stand_ins.py."""
+    """V4's attention gives zeros, as it does in stand_ins.py."""
     built = checkpoints.build(format, **settings)
     if format == "v4":
-        hash_layers = built.config["mlp_layer_types"].count("hash_moe")
-        for name in "layer_types", "mlp_layer_types", "rope_parameters":
-            del built.config[name]
-        yarn = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1}
-        built.config.update(compress_ratios=[0, 0], num_hash_layers=hash_layers, qk_rope_head_dim=64)
-        built.config.update(rope_theta=10000, rope_scaling=yarn)
+        configure_as_released(built.config)
         for layer in built.model.model.layers:
             layer.self_attn.o_b_proj.weight.data.zero_()
     return built
+
+
+def configure_as_released(config):
+    """SGLang reads V4's config as it was released, and not as transformers writes it."""
+    ratios = [RATIOS[kind] for kind in config.pop("layer_types")]
+    hash_layers = config.pop("mlp_layer_types").count("hash_moe")
+    del config["rope_parameters"]
+    yarn = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64, "beta_fast": 32, "beta_slow": 1}
+    config.update(compress_ratios=ratios, num_hash_layers=hash_layers, qk_rope_head_dim=64)
+    config.update(rope_theta=10000, rope_scaling=yarn)
 
 
 class Server:

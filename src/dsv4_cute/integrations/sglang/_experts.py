@@ -1,6 +1,5 @@
 """The quantization method of each expert layer, and the runner that turns SGLang's dispatches into our calls."""
 
-import logging
 from typing import Any
 
 import torch
@@ -25,19 +24,10 @@ from dsv4_cute import Experts, Fp8Tensor, SwiGLU, run_moe, run_moe_masked
 from dsv4_cute.formats.tensors import FP8_GROUP
 from dsv4_cute.integrations._serving import Takeover, compute_mode, hooking_into, pack_layer, packed_tensors, refuse
 from dsv4_cute.integrations.sglang._formats import GPT_OSS, Format, format_of
+from dsv4_cute.integrations.sglang._patching import MAX_TOKENS, log_takeover
 from dsv4_cute.integrations.sglang._weights import Projection
-from dsv4_cute.ops.common.invariance import is_batch_invariant
-
-logger = logging.getLogger(__name__)
-
-
-def log_takeover(line: str) -> None:
-    logger.info(f"{line}; in the batch-invariant mode" if is_batch_invariant() else line)
-
 
 _takeover = Takeover(log_takeover)
-# No one setting bounds a call's rows, which data-parallel attention and DeepEP gather from every rank.
-_MAX_TOKENS = 2**20
 
 
 class ExpertMethod(FusedMoEMethodBase):
@@ -117,7 +107,7 @@ class ExpertMethod(FusedMoEMethodBase):
         # The load balancer moves experts by copying along the first axis of each of the layer's parameters.
         for name, tensor in packed_tensors(self.experts).items():
             layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
-        _takeover.warm_layer(self.experts, _MAX_TOKENS)
+        _takeover.warm_layer(self.experts, MAX_TOKENS)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         if self.gate_up.is_open or self.down.is_open:

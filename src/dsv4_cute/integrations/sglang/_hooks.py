@@ -1,8 +1,4 @@
-"""All that is patched in SGLang, in the workers of a server that has chosen us.
-
-SGLang's own hook registry is not used here. It logs a hook that fails and carries on, and it passes over a function
-that another plug-in has already hooked: either would leave the server on other kernels than its user asked for.
-"""
+"""What is patched in SGLang for the experts, in the workers of a server that has chosen us."""
 
 import functools
 import inspect
@@ -19,7 +15,8 @@ from sglang.srt.runtime_context import get_exec
 
 from _dsv4_cute_plugins import NAME
 from dsv4_cute.integrations._serving import refuse
-from dsv4_cute.integrations.sglang._experts import ExpertMethod, ExpertRunner, logger
+from dsv4_cute.integrations.sglang._experts import ExpertMethod, ExpertRunner
+from dsv4_cute.integrations.sglang._patching import logger, wrap
 
 
 @functools.cache
@@ -27,21 +24,10 @@ def hook_experts() -> None:
     if "quant_method" not in inspect.signature(FusedMoE.__init__).parameters:
         raise AttributeError("FusedMoE takes no quant_method")
     register_moe_runner_core(NAME, ExpertRunner)
-    _wrap(FusedMoE, "__init__", _make_layer)
-    _wrap(DeepEPMoE, "__init__", _make_deepep_layer)
-    _wrap(ModelOptNvFp4FusedMoEMethod, "__init__", _skip_blackwell_check)
-    _wrap(ModelRunner, "load_model", _load_model)
-
-
-def _wrap(owner: type, name: str, hook: Callable[..., None]) -> None:
-    """Have the method call `hook`, whose first argument is the method as it was."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> None:
-        hook(original, *args, **kwargs)
-
-    setattr(owner, name, method)
+    wrap(FusedMoE, "__init__", _make_layer)
+    wrap(DeepEPMoE, "__init__", _make_deepep_layer)
+    wrap(ModelOptNvFp4FusedMoEMethod, "__init__", _skip_blackwell_check)
+    wrap(ModelRunner, "load_model", _load_model)
 
 
 def _chosen() -> bool:

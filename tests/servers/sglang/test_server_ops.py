@@ -1,0 +1,149 @@
+"""DSV4_CUTE_OPS in the real server, on the model that it builds for NVIDIA GPUs, against transformers."""
+
+import contextlib
+import pickle
+import re
+
+import pytest
+
+from tests.servers.oracle import step_errors
+from tests.servers.sglang.server import OURS, configure_as_released, serve
+from tests.servers.sglang.stand_ins import NVIDIA_MODEL
+from tests.servers.vllm import whole_v4
+
+LAYERS = 3
+# Each operation's calls in a step, on one stage. Between any two blocks mHC takes the fused one.
+CALLS = {
+    "experts": {"run_moe": LAYERS},
+    "mhc": {"mhc_pre": 1, "mhc_post_pre": 2 * LAYERS - 1, "mhc_post": 1, "mhc_head": 1},
+    "linear": {"fp8_linear": 6 * LAYERS},  # wqkv_a, wq_b, wo_a, wo_b, and the shared expert's two
+}
+ALL = ",".join(CALLS)
+# On a step's error. Only `linear` rounds each product's rows to FP8: the stand-in for SGLang's kernel does not.
+BOUND, FP8_BOUND = 0.02, 0.045
+
+
+def build(**sizes):
+    kinds = {"layer_types": ["sliding_attention"] * LAYERS, "mlp_layer_types": ["hash_moe", "moe", "moe"]}
+    built = whole_v4.build(512, num_hidden_layers=LAYERS, moe_intermediate_size=256, o_groups=4, **kinds | sizes)
+    configure_as_released(built.config)
+    return built
+
+
+@pytest.fixture(scope="module")
+def right():
+    return build()
+
+
+@pytest.fixture
+def start(right, tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def started(ops, flags=OURS, checkpoint=right):
+        monkeypatch.setenv("DSV4_CUTE_OPS", ops)
+        monkeypatch.setenv(NVIDIA_MODEL, str(tmp_path))
+        with serve(checkpoint.save(tmp_path / "right"), flags) as server:
+            yield server
+
+    return started
+
+
+def reports(folder):
+    """One from each rank."""
+    return [pickle.loads(file.read_bytes()) for file in folder.glob("*.report")]
+
+
+def assert_matches(model, generations, bound=FP8_BOUND):
+    errors = step_errors(model, generations)
+    print(f"logit error {errors.min():.2%} to {errors.max():.2%}")
+    assert errors.max() < bound, f"the steps' errors are {errors.tolist()}"
+
+
+def assert_calls(report, expected):
+    """`expected` are those of one step."""
+    steps = report.calls.total() // sum(expected.values())
+    assert steps and report.calls == {name: count * steps for name, count in expected.items()}
+    assert not report.cold
+
+
+def calls_of(ops):
+    return {name: count for op in ops.split(",") for name, count in CALLS[op].items()}
+
+
+@pytest.mark.parametrize("ops", CALLS)
+def test_each_hook_alone(ops, right, start, tmp_path):
+    with start(ops, OURS if ops == "experts" else "") as server:
+        assert_matches(right.model, server.generate(), FP8_BOUND if "linear" in ops else BOUND)
+    (report,) = reports(tmp_path)
+    assert_calls(report, calls_of(ops))
+
+
+def test_all_hooks_follow_a_weight_update(right, start, tmp_path):
+    def negated(ending):
+        tensors = {name: (-t.float()).to(t.dtype) if name.endswith(ending) else t for name, t in right.tensors.items()}
+        return right._replace(tensors=tensors).save(tmp_path / ending)
+
+    with start(ALL) as server:
+        assert_matches(right.model, server.generate())
+        for ending in "wo_a.weight", "wq_b.weight", "shared_experts.w1.weight", "hc_ffn_fn", "hc_head_fn":
+            server.update(negated(ending))
+            errors = step_errors(right.model, server.generate())
+            assert errors.max() > FP8_BOUND, f"a wrong {ending} would pass: {errors.tolist()}"
+        server.update(tmp_path / "right")
+        assert_matches(right.model, server.generate())
+        (line,) = server.log_lines("took over mhc")
+    assert re.search(rf"dsv4_cute took over mhc in {LAYERS} layers, linear in {6 * LAYERS} layers; \d+ kernels", line)
+    (report,) = reports(tmp_path)
+    assert_calls(report, calls_of(ALL))
+    assert not report.copiers
+
+
+@pytest.mark.parametrize("flags", ["--tp-size 2", "--tp-size 2 --attn-dp-size 2"])
+def test_two_ranks(flags, right, start, tmp_path):
+    with start(ALL, f"{OURS} {flags}") as server:
+        assert_matches(right.model, server.generate())
+        assert len(server.log_lines("took over mhc")) == 2
+    for report in reports(tmp_path):
+        print(report)
+        assert_calls(report, calls_of(ALL))
+
+
+def test_two_stages(right, start, tmp_path):
+    with start(ALL, f"{OURS} --pp-size 2") as server:
+        assert_matches(right.model, server.generate())
+    first, last = sorted(reports(tmp_path), key=lambda report: report.calls["mhc_head"])
+    assert set(last.calls) == set(calls_of(ALL)) == {*first.calls, "mhc_head"}
+
+
+def test_sglangs_other_defaults_and_switches(right, start, tmp_path, monkeypatch):
+    """Blackwell's `wo_a`, `wq_a` apart from `wkv`, and no fused mix across layers."""
+    monkeypatch.setenv("DSV4_TEST_BLACKWELL", "1")
+    monkeypatch.setenv("SGLANG_OPT_FUSE_WQA_WKV", "0")
+    monkeypatch.setenv("SGLANG_OPT_FUSE_MHC_POST_PRE", "0")
+    with start(ALL) as server:
+        assert_matches(right.model, server.generate())
+    (report,) = reports(tmp_path)
+    by_layer = dict.fromkeys(("run_moe", "mhc_pre", "mhc_post_pre", "mhc_post"), LAYERS)
+    assert_calls(report, by_layer | {"mhc_head": 1, "fp8_linear": 7 * LAYERS})
+
+
+def test_linear_takes_the_indexers_projection_too(start):
+    """Layers with a compressor can be built and loaded here, but not run."""
+    whole = whole_v4.build(512)
+    configure_as_released(whole.config)
+    with start(ALL, checkpoint=whole) as server:
+        assert server.log_lines(f"mhc in 4 layers, linear in {6 * 4 + 2} layers")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"ignored_layers": ["model.layers.1.self_attn.wq_b"]}, "model.layers.1.self_attn.wq_b, which is not in FP8"),
+        ({"weight_block_size": [64, 64]}, "projections that are not FP8 in blocks of 128 x 128"),
+    ],
+    ids=["bf16", "blocks"],
+)
+def test_linear_refuses_projections_in_other_formats(change, words, right, start):
+    config = right.config | {"quantization_config": right.config["quantization_config"] | change}
+    refusal = pytest.raises(ChildProcessError, match=f"dsv4_cute cannot serve {words}. Change that, or leave linear")
+    with refusal, start(ALL, checkpoint=right._replace(config=config)):
+        pass
