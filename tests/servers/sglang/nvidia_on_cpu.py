@@ -127,3 +127,4 @@ def window_attention(*args, **kwargs):
 
     TorchNativeAttnBackend.forward = attend
     TorchNativeAttnBackend.get_swa_out_cache_loc = lambda backend, batch: batch.out_cache_loc
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1  # for data-parallel padding

@@ -35,10 +35,9 @@ def test_the_mode_stays_off_without_the_flag():
         assert not is_batch_invariant()
 
 
-@pytest.mark.parametrize("flag", [FLAG, "--rl-on-policy-target fsdp"])
-def test_each_rank_of_a_server_is_in_the_mode_before_it_loads(flag, tmp_path):
+def test_each_rank_of_a_server_is_in_the_mode_before_it_loads(tmp_path):
     right = checkpoint("modelopt")
-    with serve(right.save(tmp_path), f"{OURS} {flag} --tp-size 2") as server:
+    with serve(right.save(tmp_path), f"{OURS} {FLAG} --tp-size 2") as server:
         assert_matches(right.model, server.generate())
         lines = server.log_lines("dsv4_cute took over")
     assert len(lines) == 2

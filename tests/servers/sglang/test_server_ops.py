@@ -102,9 +102,9 @@ def test_two_ranks(flags, right, start, tmp_path):
     with start(ALL, f"{OURS} {flags}") as server:
         assert_matches(right.model, server.generate())
         assert len(server.log_lines("took over mhc")) == 2
-    for report in reports(tmp_path):
-        print(report)
-        assert_calls(report, calls_of(ALL))
+    first, second = reports(tmp_path)
+    assert set(first.calls) == set(second.calls) == set(calls_of(ALL))  # an idle rank skips some of a step's
+    assert not first.cold | second.cold
 
 
 def test_two_stages(right, start, tmp_path):
