@@ -18,6 +18,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from dsv4_cute.integrations import _serving
 from dsv4_cute.integrations.vllm import _weights
+from dsv4_cute.ops.common.invariance import batch_invariance, is_batch_invariant
 from testkit.compare import assert_rows_close, assert_same_bits, row_errors
 from tests.servers import checkpoints
 from tests.servers.vllm import layers
@@ -57,6 +58,19 @@ def test_vllms_own_top_k_goes_through_the_right_experts(format, saved):
         weights, ids = layer.router.select_experts(hidden_states=x, router_logits=logits)
     assert ids.shape == (37, layers.TOP_K)
     assert_rows_close(run(served, x, weights, ids), layers.expected(checkpoint, 1, x, weights, ids), BOUND)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_vllms_batch_invariant_mode_turns_ours_on(asked, saved, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(asked)))
+    checkpoint, folder = saved("modelopt")
+    with batch_invariance(False):  # the plug-in sets the mode for the whole process
+        served, routed = layers.load(layers.configure(folder)), layers.routed_tokens(37)
+        assert is_batch_invariant() == asked
+        together = run(served, *routed).clone()
+        assert_rows_close(together, layers.expected(checkpoint, 1, *routed), BOUND)
+        for token in range(37) if asked else ():
+            assert_same_bits(run(served, *(each[token, None] for each in routed))[0], together[token])
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["hash", "learned"])
@@ -177,7 +191,6 @@ def test_layers_of_one_shape_are_warmed_once_for_vllms_largest_batch(saved, monk
         ({"load_format": "sharded_state"}, {}, "--load-format sharded_state"),
         ({"quantization_config": {"moe": {"activation": "nvfp4_per_token"}}}, {}, "--quantization-config"),
         ({}, {"VLLM_RELOAD_MODE": "direct"}, "VLLM_RELOAD_MODE=direct"),
-        ({}, {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT"),
         ({}, {"VLLM_STRICT_QUANT_SCHEME": "1"}, "VLLM_STRICT_QUANT_SCHEME"),
         ({}, {"DSV4_CUTE_COMPUTE": "fp8"}, "DSV4_CUTE_COMPUTE must be bf16 or fp4 for NVFP4 experts, not 'fp8'"),
     ],

@@ -12,6 +12,7 @@ import functools
 from typing import Any
 
 from dsv4_cute.integrations._serving import chosen_ops, hooking_into, refuse
+from dsv4_cute.ops.common.invariance import enable_batch_invariance
 
 
 def _install(worker: Any, flagged: list[Any]) -> None:
@@ -34,11 +35,15 @@ def _install(worker: Any, flagged: list[Any]) -> None:
 
 def _install_experts(worker: Any) -> None:
     with hooking_into("vllm"):
+        from vllm import envs
+
         from dsv4_cute.integrations.vllm._refusals import check_engine
         from dsv4_cute.integrations.vllm._weights import take_over_experts, takeover
 
         config, load_model = worker.vllm_config, worker.load_model
         check_engine(config)
+        if envs.VLLM_BATCH_INVARIANT:
+            enable_batch_invariance()
         take_over_experts()
         is_whole_model = config.parallel_config.pipeline_parallel_size == 1  # a stage may have only dense layers
         bypassed = f"{config.model_config.architecture}, whose experts do not use vLLM's MoE backends"

@@ -44,7 +44,6 @@ def check_engine(config: Any) -> None:
             "VLLM_RELOAD_MODE=direct (layerwise reloads work)": envs.VLLM_RELOAD_MODE == "direct",
             "--quantization-config for moe (DSV4_CUTE_COMPUTE picks the arithmetic)": experts_override is not None,
             "VLLM_STRICT_QUANT_SCHEME (DSV4_CUTE_COMPUTE picks the arithmetic)": envs.VLLM_STRICT_QUANT_SCHEME,
-            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         }
     )
 
@@ -76,6 +75,7 @@ def check_engine_for_ops(config: Any, ops: Sequence[str]) -> None:
                 drafts and drafts.method not in DRAFT_METHODS
             ),
             "enable_adaptive_verification": drafts and drafts.enable_adaptive_verification,
+            # vLLM orders a short request's picks by whether the step has a long one, so its V4 is not invariant.
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         },
     )
