@@ -23,7 +23,7 @@ OPERATIONS = {
     "linear": {"fp8_linear"},
 }
 LAYERS = {"indexer": 2, "attention": 4, "mhc": 4, "linear": 26}
-MEAN_BOUND, ROW_BOUND = 0.045, 0.09  # nearly all of it is the rounding of each product's rows to FP8
+MEAN_BOUND, ROW_BOUND = 0.045, 0.09  # most of it is the rounding of each product's rows to FP8
 # Picks, and the tokens of the longest prompt. vLLM's GPU kernels need V4's number of picks, which is slow on the CPU.
 FULL_SIZE = 512, 3300
 PICKS, LONGEST = FULL_SIZE if ON_GPU else (48, 340)
