@@ -48,6 +48,13 @@ def without_side_streams(init, *args, **kwargs):
         init(*args, **kwargs)
 
 
+@replace("sglang.srt.distributed.parallel_state.inplace_all_reduce")
+def all_reduce(tensor, group_name):
+    from sglang.srt.runtime_context import get_parallel
+
+    torch.distributed.all_reduce(tensor, group=get_parallel().tp_group.device_group)
+
+
 @worker_hook(f"{RUNNER}.forward", HookType.AFTER)
 def report(*args, **kwargs):
     file = Path(os.environ[NVIDIA_MODEL]) / f"{os.getpid()}.partial"

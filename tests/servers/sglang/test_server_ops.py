@@ -5,7 +5,9 @@ import pickle
 import re
 
 import pytest
+import torch
 
+from tests.servers.checkpoints import V4_FP8
 from tests.servers.oracle import step_errors
 from tests.servers.sglang.server import OURS, configure_as_released, serve
 from tests.servers.sglang.stand_ins import NVIDIA_MODEL
@@ -23,11 +25,20 @@ ALL = ",".join(CALLS)
 BOUND, FP8_BOUND = 0.02, 0.045
 
 
-def build(**sizes):
+def build():
     kinds = {"layer_types": ["sliding_attention"] * LAYERS, "mlp_layer_types": ["hash_moe", "moe", "moe"]}
-    built = whole_v4.build(512, num_hidden_layers=LAYERS, moe_intermediate_size=256, o_groups=4, **kinds | sizes)
+    built = whole_v4.build(512, num_hidden_layers=LAYERS, moe_intermediate_size=256, o_groups=4, **kinds)
     configure_as_released(built.config)
+    for name in filter(V4_FP8.search, built.tensors):
+        vary_block_scales(built.tensors, name, name.replace(".weight", ".scale"))
     return built
+
+
+def vary_block_scales(tensors, values, scales):
+    """The same weights. With one scale for all of a matrix's blocks, reading the wrong block's would do no harm."""
+    factors = torch.randint(4, tensors[scales].shape).exp2()
+    tensors[scales] = (tensors[scales].float() * factors).to(torch.float8_e8m0fnu)
+    tensors[values] = (tensors[values].float() / factors.kron(torch.ones(128, 128))).to(torch.float8_e4m3fn)
 
 
 @pytest.fixture(scope="module")
