@@ -26,5 +26,9 @@ def once_a_step(key: Hashable, make: Callable[[], Value]) -> Value:
 
 
 def pages_of(layer: Any) -> torch.Tensor:
-    """A cache as (pages, P, 1, bytes). Not kept, since vLLM binds new tensors after it has captured graphs."""
+    """A cache as (pages, P, 1, bytes). Not kept, since vLLM binds new tensors after it has captured graphs.
+
+    A captured launch skips the slots past the pages that it saw. That is safe while vLLM captures on views of its
+    extensible cache's full capacity.
+    """
     return layer.kv_cache.unsqueeze(2)
