@@ -13,8 +13,8 @@ import torch
 from sglang.srt.plugins.hook_registry import HookType
 
 from dsv4_cute import Mxfp4Tensor
+from tests.servers import spy
 from tests.servers.sglang.stand_ins import FP8, NVIDIA_MODEL, V4, replace, swiglu, withdraw, worker_hook
-from tests.servers.vllm import spy
 
 MOE = "sglang.srt.layers.quantization.fp8.Fp8MoEMethod"
 POOL = "sglang.srt.mem_cache.deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool"

@@ -7,11 +7,11 @@ import re
 import pytest
 import torch
 
+from tests.servers import whole_v4
 from tests.servers.checkpoints import V4_FP8
 from tests.servers.oracle import step_errors
 from tests.servers.sglang.server import OURS, configure_as_released, serve
 from tests.servers.sglang.stand_ins import NVIDIA_MODEL
-from tests.servers.vllm import whole_v4
 
 LAYERS = 3
 # Each operation's calls in a step, on one stage. Between any two blocks mHC takes the fused one.

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from testkit.compare import row_errors
-from tests.servers.vllm import spy, whole_v4
+from tests.servers import spy, whole_v4
 from tests.servers.vllm.engine import ON_GPU, started
 from tests.servers.vllm.stand_ins import NVIDIA_MODEL
 

@@ -12,7 +12,7 @@ from vllm.models.deepseek_v4.nvidia import model
 from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import Fp8Tensor
-from dsv4_cute.integrations.vllm._refusals import refuse_for
+from dsv4_cute.integrations._serving import refuse_for
 from dsv4_cute.ops.linear.api import fp8_linear
 
 

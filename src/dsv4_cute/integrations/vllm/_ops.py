@@ -15,8 +15,8 @@ import torch
 from vllm.logger import init_logger
 
 from _dsv4_cute_plugins import NAME
-from dsv4_cute.integrations._serving import warm_ops
-from dsv4_cute.integrations.vllm._refusals import check_engine_for_ops, refuse_for
+from dsv4_cute.integrations._serving import refuse_for, warm_ops
+from dsv4_cute.integrations.vllm._refusals import check_engine_for_ops
 from dsv4_cute.ops.common.model import COMPRESS_RATIOS, IndexerShapes, Manifest
 
 logger = init_logger(f"vllm.{NAME}")

@@ -1,6 +1,6 @@
 """The settings that we cannot serve. Each is refused by name while the model is made, before any weight is read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.formats.tensors import FP8_GROUP
-from dsv4_cute.integrations._serving import refuse
+from dsv4_cute.integrations._serving import refuse, refuse_for
 from dsv4_cute.kernels.attention.geometry import HEAD_DIM
 from dsv4_cute.kernels.indexer.geometry import HEAD_DIM as INDEXER_HEAD_DIM
 from dsv4_cute.kernels.mhc.geometry import STREAMS
@@ -119,10 +119,6 @@ def check_engine_for_ops(config: Any, ops: Sequence[str]) -> None:
     }
     for op in ops:
         refuse_for([op], by_op[op])
-
-
-def refuse_for(ops: Sequence[str], settings: Mapping[str, object]) -> None:
-    refuse(settings, otherwise=f"leave {', '.join(ops)} out of DSV4_CUTE_OPS")
 
 
 def check_layer(layer: Any, compute: str, block: int, is_gpt_oss: bool) -> None:
