@@ -146,17 +146,6 @@ def _copy_scales(rows: Rows, to: Int32, row_bytes: int) -> None:
     copy_or_zero(to + lane * row_bytes + VALUE_BYTES, rows.scales, SCALE_BYTES, present, lane < WARP_ENTRIES)
 
 
-def copy_packed(rows: Rows, to: Int32, row_bytes: int) -> None:
-    """Start copying paged entries as they are stored, each with its scales behind its values."""
-    _copy_scales(rows, to, row_bytes)
-    for row, values, present in (_pass(rows, i) for i in range(ROW_PASSES)):
-        # Every other entry starts in the middle of a line. Eight lanes stay within one line, which is one request.
-        start = (cute.arch.lane_idx() & ROW_LANES - 1) * 16 - (Int32(values) & 64)
-        for offset in range(0, VALUE_BYTES, 128):
-            active = 0 < offset <= VALUE_BYTES - 128 or is_below(start + offset, Int32(VALUE_BYTES))
-            copy_or_zero(to + row * row_bytes + start + offset, values + Int64(start) + offset, 16, present, active)
-
-
 @cute.jit
 def copy_packed_by_tma(rows: Rows, to: Int32, row_bytes: cutlass.Constexpr, barrier: Int32) -> Int32:
     """Start copying paged entries as they are stored, each with its scales behind its values.

@@ -113,8 +113,8 @@ def _pack_accumulators(values: list[Float32], dtype: Any) -> list[Int32]:
 class SparseAttention(AttentionKernel):
     warps, blocks_per_sm = 2 * WARPS, 2
 
-    def __init__(self, heads: int, widened: bool, tma: bool) -> None:
-        self.heads, self.widened, self.tma = heads, widened, tma
+    def __init__(self, heads: int, widened: bool) -> None:
+        self.heads, self.widened = heads, widened
         self.stages = 1 if widened else 2
         self.octets = heads // 8
         self.fp8_groups = 0 if widened else FP8_GROUPS
@@ -169,10 +169,8 @@ class SparseAttention(AttentionKernel):
         pipeline.wait_empty(stage, phase)
         if self.widened:
             self.fill_as_bf16(rows, to)
-        elif self.tma:
-            tma_bytes = gather.copy_packed_by_tma(rows, to, self.row_bytes, full)
         else:
-            gather.copy_packed(rows, to, self.row_bytes)
+            tma_bytes = gather.copy_packed_by_tma(rows, to, self.row_bytes, full)
         store_shared(shared.present + (stage * WARPS + warp) * 4, [rows.present])
         hold_until_copies_arrive(full)
         pipeline.publish(stage, tma_bytes)
@@ -269,7 +267,7 @@ class SparseAttention(AttentionKernel):
                 self.weigh_entries(shared, running, rows, present, held, factors, warp)
                 meet(WARPS)
                 self.add_entries(shared, running, rows, warp)
-            if cutlass.const_expr(self.tma):
+            if const_expr(not self.widened):  # only then does TMA fill the stage
                 fence_before_async_copy()
             self.pipeline(shared).release(stage)
             count += 1

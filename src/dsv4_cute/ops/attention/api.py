@@ -28,7 +28,6 @@ from dsv4_cute.ops.common.operands import (
 from dsv4_cute.ops.common.rows import check_number
 from dsv4_cute.ops.common.transform import Transform, check_norm, check_rope
 
-TMA = True
 MAX_WIDTH = 16384
 MAX_QUERIES = 2**24
 _NO_SOURCE = (0,) * 10
@@ -185,9 +184,7 @@ class Plan(NamedTuple):
 def _spec(block_heads: int, matrices: bool) -> KernelSpec:
     if block_heads == _WGMMA_HEADS:
         return kernel_spec("attention.sparse_sm90.SparseAttention")
-    return kernel_spec(
-        "attention.sparse.SparseAttention", heads=block_heads, widened=matrices, tma=TMA and not matrices
-    )
+    return kernel_spec("attention.sparse.SparseAttention", heads=block_heads, widened=matrices)
 
 
 def _block_heads(wgmma: bool, heads: int, matrices: bool) -> list[int]:
