@@ -157,6 +157,12 @@ def warm_ops(ops: Iterable[str], rank: Manifest, max_tokens: int) -> Warmed:
     return Warmed(len(build.entries) - build.built, build.built)
 
 
+def ops_report(layers_by_op: Mapping[str, int], warmed: Warmed) -> str:
+    """The line that a rank logs after `warm_ops`."""
+    taken = ", ".join(f"{op} in {count} layers" for op, count in layers_by_op.items())
+    return f"{NAME} took over {taken}; {warmed.built} kernels compiled, {warmed.found} found in the cache"
+
+
 class Takeover:
     """Warms each expert layer as it is packed, and logs one line after a model's last."""
 

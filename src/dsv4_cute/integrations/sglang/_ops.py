@@ -15,7 +15,7 @@ from unittest.mock import patch
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 from _dsv4_cute_plugins import NAME
-from dsv4_cute.integrations._serving import hooking_into, refuse_for, warm_ops
+from dsv4_cute.integrations._serving import hooking_into, ops_report, refuse_for, warm_ops
 from dsv4_cute.integrations.sglang._patching import MAX_TOKENS, log_takeover, logger, wrap
 from dsv4_cute.integrations.sglang._settings import V4, check_model
 from dsv4_cute.ops.common.model import Manifest
@@ -53,6 +53,5 @@ def _load_model(ops: tuple[str, ...], load: Callable[..., None], runner: Any) ->
     bypassed = [op for op in ops if not counts[op]]
     refuse_for(bypassed, {f"{type(runner.model).__name__}, which does not use the layers that it replaces": bypassed})
     sizes = runner.model_config.hf_config
-    found, built = warm_ops(ops, Manifest(sizes.hidden_size, streams=sizes.hc_mult, fp8_linear=True), MAX_TOKENS)
-    taken = ", ".join(f"{op} in {count} layers" for op, count in counts.items())
-    log_takeover(f"{NAME} took over {taken}; {built} kernels compiled, {found} found in the cache")
+    warmed = warm_ops(ops, Manifest(sizes.hidden_size, streams=sizes.hc_mult, fp8_linear=True), MAX_TOKENS)
+    log_takeover(ops_report(counts, warmed))

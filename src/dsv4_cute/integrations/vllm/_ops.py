@@ -15,7 +15,7 @@ import torch
 from vllm.logger import init_logger
 
 from _dsv4_cute_plugins import NAME
-from dsv4_cute.integrations._serving import refuse_for, warm_ops
+from dsv4_cute.integrations._serving import ops_report, refuse_for, warm_ops
 from dsv4_cute.integrations.vllm._refusals import check_engine_for_ops
 from dsv4_cute.ops.common.model import COMPRESS_RATIOS, IndexerShapes, Manifest
 
@@ -42,9 +42,8 @@ def take_over_ops(worker: Any, ops: Sequence[str]) -> None:
         # A stage of a pipeline may have no layer of ratio 4, and so no indexer.
         bypassed = [op for op in ops if not counts[op] and (op != "indexer" or _has_indexer(models))]
         refuse_for(bypassed, {f"{type(models[0]).__name__}, which does not use the layers that it replaces": bypassed})
-        found, built = warm_ops(ops, _shapes(config), config.scheduler_config.max_num_batched_tokens)
-        taken = ", ".join(f"{op} in {count} layers" for op, count in counts.items())
-        logger.info(f"{NAME} took over {taken}; {built} kernels compiled, {found} found in the cache")
+        warmed = warm_ops(ops, _shapes(config), config.scheduler_config.max_num_batched_tokens)
+        logger.info(ops_report(counts, warmed))
 
     worker.load_model = load_with_our_layers
 
