@@ -15,7 +15,7 @@ from dsv4_cute.ops.linear import plans as linear_plans
 from testkit import attention
 from testkit.compare import assert_rows_close, assert_same_bits
 from testkit.gemm import ends_of, error_bound, pack, random_fp4
-from testkit.indexer import assert_same_picks, cache_of
+from testkit.indexer import FP8, assert_same_picks, cache_of
 from testkit.inputs import V4, integers, mhc_parameters, normal, random_experts, whole_keys, whole_queries
 from testkit.linear import exact_linear, random_rows, random_weight
 from testkit.quantized import assert_same_fields
@@ -192,6 +192,21 @@ def turn(tokens):
     return {"rope": dc.rope_table(50, 10_000, device=CPU), "positions": integers(-1, 50, tokens, device=CPU)}
 
 
+def test_store_keys_normed_and_turned(cuda):
+    def store(cache, keys, slots, **options):
+        dc.store_indexer_keys(cache, keys, slots, eps=1e-6, hadamard=True, **options)
+        return cache
+
+    def keys_in(cache):
+        values, scales = cache.flatten(1).split([64 * 128, 64 * 4], dim=1)
+        return values.view(FP8).float().view(-1, 128) * scales.view(torch.float32).reshape(-1, 1)
+
+    cache, slots = cache_of(whole_keys(3 * 64, CPU)), torch.tensor([191, -1, 0, 192, 70])
+    options = {"weight": normal(128, device=CPU), **turn(5)}
+    caches = on_both(cuda, store, cache, normal(5, 128, device=CPU), slots, **options)
+    assert_rows_close(*map(keys_in, caches), 0.05)  # a value at a tie may go to the other code
+
+
 def test_indexer_queries(cuda):
     q, weights = normal(3, 7, 128, device=CPU), torch.rand(3, 7) + 0.5
     results = on_both(cuda, dc.indexer_queries, q, weights, hadamard=True, **turn(3))
@@ -250,8 +265,10 @@ def test_fp8_linear(cuda, tokens, fp8, portable):
         for _, plan in linear_plans.candidates(gpu, gpu.wgmma, shape):
             by_kernel.setdefault(plan.spec, []).append(plan)
     for plan in {plan for plans in by_kernel.values() for plan in (plans[0], plans[-1])}:
+        # initcheck does not see TMA's stores, so here it is the NaN that shows a value left unwritten.
+        out = torch.full(expected.shape, torch.nan, dtype=torch.bfloat16).to(cuda)
         with mock.patch.object(linear_plans, "choose", return_value=plan):
-            assert_rows_close(dc.fp8_linear(*on_gpu, swiglu=V4).to(CPU), expected, 6e-3)
+            assert_rows_close(dc.fp8_linear(*on_gpu, swiglu=V4, out=out).to(CPU), expected, 6e-3)
 
 
 @each_main_loop
