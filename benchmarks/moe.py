@@ -98,9 +98,10 @@ def measure(layer: Layer, experts: Experts, peer: Any, tokens: int, seconds: flo
         "layer": [functools.partial(run_moe, x, experts, ids, weights, **options) for ids in routings],
         "GEMMs": [gemms_alone(x, experts, ids, expert_map) for ids in routings],
     }
-    for kind in ("indexed", "grouped") if peer else ():
-        contenders[kind] = [getattr(peer, kind)(x, ids, weights, out, layer.rows(tokens)) for ids in routings]
-        for ours, theirs in zip(contenders["layer"][:4], contenders[kind], strict=False):
+    by_routing = [peer.settings(x, ids, weights, out, layer.rows(tokens)) for ids in routings] if peer else [{}]
+    for name in by_routing[0]:
+        contenders[name] = [settings[name] for settings in by_routing]
+        for ours, theirs in zip(contenders["layer"][:4], contenders[name], strict=False):
             expected = ours().clone()
             out.fill_(torch.nan)
             theirs()
@@ -112,32 +113,33 @@ def warm(layer: Layer, peer: Any, tokens: int) -> None:
     """Humming compiles its activation kernels at their first call."""
     x = torch.zeros(tokens, layer.hidden, device=harness.device(), dtype=torch.bfloat16)
     ids = layer.routings(tokens)[0]
-    for prepare in peer.indexed, peer.grouped:
-        prepare(x, ids, torch.ones_like(ids, dtype=torch.float32), torch.empty_like(x), layer.rows(tokens))()
+    weights, out = torch.ones_like(ids, dtype=torch.float32), torch.empty_like(x)
+    for call in peer.settings(x, ids, weights, out, layer.rows(tokens)).values():
+        call()
 
 
 def run_mode(mode: str, arguments: argparse.Namespace) -> None:
-    columns = dict.fromkeys(["layer", "GEMMs", "indexed", "grouped"], ".1f")
-    table = harness.Table({mode: "", "tokens": "d", **columns, "speed-up": ".2f"}, first_width=10)
+    columns = dict.fromkeys(["layer", "GEMMs", "Humming"], ".1f") | {"speed-up": ".2f", "Humming's settings": ""}
+    table = harness.Table({mode: "", "tokens": "d", **columns}, first_width=10)
     speedups = []
     for name in arguments.layers:
         layer, peer = LAYERS[name], None
         weights = layer.weights(mode)
         experts = layer.experts(mode, weights)
         if not (arguments.no_peer or harness.is_dry_run()):
-            from benchmarks.humming_layer import HummingMoe, compile_gemms
+            from benchmarks.humming_layer import HummingMoe
 
-            gemms = layer.peer_gemms(mode, weights)
-            compile_gemms((gemm, layer.rows(tokens)) for gemm in gemms for tokens in arguments.tokens)
-            peer = HummingMoe(*gemms, mode, layer.expert_map())
+            peer = HummingMoe(*layer.peer_gemms(mode, weights), mode, layer.expert_map())
+            peer.compile(map(layer.rows, arguments.tokens))
         for tokens in arguments.tokens:
             if arguments.warm and peer:
                 warm(layer, peer, tokens)
                 continue
             times = measure(layer, experts, peer, tokens, arguments.seconds)
-            if peer:
-                speedups.append(min(times["indexed"], times["grouped"]) / times["layer"])
-            table.row(name, tokens, *map(times.get, columns), speedups[-1] if peer else None)
+            ours, gemms, best = times.pop("layer"), times.pop("GEMMs"), min(times.values(), default=None)
+            speedups += [best / ours] if peer else []
+            settings = ", ".join(f"{setting} {times[setting]:.1f}" for setting in sorted(times, key=times.get))
+            table.row(name, tokens, ours, gemms, best, best and best / ours, settings)
     if speedups:
         print(f"\n{mode}: {harness.geometric_mean(speedups):.2f}x in geometric mean, {min(speedups):.2f}x at worst")
     print()
@@ -152,7 +154,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--warm", action="store_true", help="time nothing: only fill Humming's compile cache")
     arguments = parser.parse_args()
-    print(f"{harness.card()}. Microseconds; the speed-up is over the faster of Humming's indexed and grouped layers.\n")
+    print(f"{harness.card()}. Microseconds; the speed-up is over Humming's layer in its best setting.\n")
     for mode in arguments.modes:
         run_mode(mode, arguments)
 
