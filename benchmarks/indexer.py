@@ -107,10 +107,7 @@ def agreement(case: Case) -> tuple[float, float]:
     unseen = torch.arange(ours.shape[1], device=ours.device) >= case.lengths[-256:, None]
     error = float(row_errors(ours.masked_fill(unseen, 0), theirs.masked_fill(unseen, 0)).max())
     assert error <= 2e-3, f"the scores differ from DeepGEMM's by {error}"
-    ours, theirs = (case.contenders[name][0]()[-256:] for name in ("ours", "peer"))
-    same = float((ours[:, :, None] == theirs[:, None, :]).any(2).float().mean())
-    assert same >= 0.99, f"only {same:.2%} of the picks are SGLang's"  # scores near the k-th may swap by rounding
-    return error, same
+    return error, indexer_peers.check_picks(*(case.contenders[name][0]()[-256:] for name in ("ours", "peer")))
 
 
 def measure(table: harness.Table, name: str, case: Case) -> float | None:

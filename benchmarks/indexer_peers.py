@@ -48,3 +48,16 @@ def then_top_k(scores: Call, lengths: torch.Tensor, table: torch.Tensor, k: int)
         return out
 
     return call
+
+
+def then_first_top_k(scores: Call, lengths: torch.Tensor, table: torch.Tensor, k: int) -> Call:
+    """The same with SGLang's older kernel, which needs no plan."""
+    sglang, out = sglang_kernels("dsv4.topk"), lengths.new_empty(len(lengths), k)
+    return lambda: sglang.topk_transform_512(scores(), lengths, table, out, 64) or out
+
+
+def check_picks(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    """The share of our picks that are theirs too. Scores near the k-th may swap by rounding."""
+    same = (ours[:, :, None] == theirs[:, None, :]).any(2).float().mean(1)
+    assert same.min() >= 0.99, f"only {float(same.min()):.2%} of a query's picks are SGLang's"
+    return float(same.mean())
