@@ -1,5 +1,6 @@
 """Running vLLM's engine for a test or a benchmark: on token ids, reporting nothing, and no further than loopback."""
 
+import multiprocessing
 from typing import Any
 
 # Set these before vLLM is imported.
@@ -13,6 +14,16 @@ ENVIRONMENT = {
 OPTIONS = {
     "skip_tokenizer_init": True, "enable_prefix_caching": False, "max_logprobs": -1, "logprobs_mode": "raw_logits",
 }  # fmt: skip
+
+
+def engine_processes(*modules: str) -> Any:
+    """A `multiprocessing` context whose processes start with vLLM and `modules` imported.
+
+    Those imports take longer than a small model's run. None of them may start CUDA, which does not survive a fork.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["vllm.entrypoints.llm", *modules])
+    return context
 
 
 def generate(llm: Any, prompts: list[list[int]], tokens: int, *, with_logits: bool = False) -> list[Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from testkit.vllm_engine import ENVIRONMENT
+from testkit.vllm_engine import ENVIRONMENT, engine_processes
 
 ON_THE_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -16,11 +16,6 @@ ON_THE_CPU = {
     "CUDA_VISIBLE_DEVICES": "",  # an empty list, unlike none, keeps Triton on
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each rank wants a NUMA node of its own
 }
-# Importing these takes longer than running a tiny model, so test processes are forked from one that has done it.
-SLOW_IMPORTS = [
-    "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.model_executor.layers.fused_moe",
-    "tests.servers.vllm.layers",
-]  # fmt: skip
 
 folders = [str(Path(__file__).resolve().parents[3])]
 os.environ |= ENVIRONMENT
@@ -36,6 +31,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONP
 
 @pytest.fixture(scope="session", autouse=True)
 def _fork_server():
-    if not torch.cuda.is_available():
-        multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
-        multiprocessing.forkserver.ensure_running()
+    on_cpu = ["vllm.v1.worker.cpu_worker", "vllm.model_executor.layers.fused_moe", "tests.servers.vllm.layers"]
+    engine_processes(*[] if torch.cuda.is_available() else on_cpu)
+    multiprocessing.forkserver.ensure_running()

@@ -14,6 +14,8 @@ from tests.servers import oracle
 ON_GPU = torch.cuda.is_available()
 SMALL = {"max_model_len": 2560, "max_num_seqs": 4, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 1 << 28}
 SMALL["gpu_memory_utilization"] = 0.05  # so that several engines can start at once
+# vLLM's own warm-up would compile its kernels for every size of batch, which takes minutes.
+GRAPHS = {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}, "kernel_config": {"enable_jit_warmup": False}}
 
 _llm = None  # in the engine's process
 
@@ -21,7 +23,7 @@ _llm = None  # in the engine's process
 @contextlib.contextmanager
 def started(folder, log, prepare=None, **options):
     """Yields `call(function, *arguments)`, which runs `function(llm, *arguments)` there. `prepare()` runs first."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if ON_GPU else "forkserver")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
         try:
             process.submit(_start, str(folder), log, prepare, options, dict(os.environ)).result()
             yield lambda *call: process.submit(_call, *call).result()
@@ -49,7 +51,7 @@ def _start(folder, log, prepare, options, environment):
         prepare()
     from vllm import LLM
 
-    mode = {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}} if ON_GPU else {"enforce_eager": True}
+    mode = GRAPHS if ON_GPU else {"enforce_eager": True}
     _llm = LLM(folder, **{"moe_backend": "dsv4_cute"} | OPTIONS | SMALL | mode | options)
 
 

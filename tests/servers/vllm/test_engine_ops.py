@@ -45,7 +45,7 @@ def engine(ops, checkpoint, folder, kernels="fast", **options):
         "enable_prefix_caching": True,
         "enforce_eager": False,
         "compilation_config": {"cudagraph_capture_sizes": [1, 4, 32, 72]},
-        "kernel_config": {"enable_jit_warmup": ON_GPU},
+        "kernel_config": {"enable_jit_warmup": False},
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DSV4_CUTE_OPS", ops)
@@ -87,9 +87,11 @@ def assert_matches(model, served):
 
 @pytest.mark.parametrize("ops", ["all", *LAYERS], ids=lambda ops: f"ops_{ops}")
 def test_logits_are_as_close_as_with_experts_alone(ops, checkpoint, error_with_experts_alone, tmp_path):
-    chosen = list(OPERATIONS) if ops == "all" else [ops]
-    # With the flag and no "experts" in the list, or without the flag, vLLM picks its own experts.
-    with engine(ops, checkpoint, tmp_path, moe_backend="auto" if ops == "mhc" else "dsv4_cute") as call:
+    # With the flag and no "experts" in the list, or without the flag, vLLM picks its own experts. On a GPU those round
+    # rows to FP8, which would hide a hook's error, so there ours stay.
+    chosen = list(OPERATIONS) if ops == "all" else ["experts", ops] if ON_GPU else [ops]
+    flag = "auto" if chosen == ["mhc"] else "dsv4_cute"
+    with engine(ops if ops == "all" else ",".join(chosen), checkpoint, tmp_path, moe_backend=flag) as call:
         served, report = call(whole_v4.serve, LONGEST), call(spy.report)
     assert assert_matches(checkpoint.model, served) < 1.1 * error_with_experts_alone
     assert set(report.calls) == set().union(*(OPERATIONS[op] for op in chosen))
@@ -104,6 +106,21 @@ def test_a_prompt_past_2048_tokens(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "1")  # so that vLLM cuts a prompt's queries into chunks
     with engine("all", checkpoint, tmp_path, max_num_batched_tokens=1150) as call:
         assert_matches(checkpoint.model, call(whole_v4.serve, FULL_SIZE[1]))
+        assert not call(spy.report).cold
+
+
+# What `vllm serve` does by default, and the other tests leave out.
+DEFAULTS = {
+    "own_warm_up": {"kernel_config": {"enable_jit_warmup": True}},
+    "extensible_cache": {"kv_cache_memory_bytes": None, "enable_extensible_kv_cache": True},
+}
+
+
+@pytest.mark.skipif(not ON_GPU, reason="vLLM has them only on a GPU")
+@pytest.mark.parametrize("default", DEFAULTS)
+def test_vllms_defaults(default, checkpoint, tmp_path):
+    with engine("all", checkpoint, tmp_path, **DEFAULTS[default]) as call:
+        assert_matches(checkpoint.model, call(whole_v4.serve, LONGEST))
         assert not call(spy.report).cold
 
 
@@ -132,8 +149,8 @@ def reload_in_place(llm, folder):
 
 
 def test_graphs_see_a_reload(checkpoint, tmp_path):
-    def spoilt(tensor):
-        return (tensor.float() * 2).to(tensor.dtype) if tensor.is_floating_point() else tensor
+    def spoilt(tensor):  # doubling would turn FP8's largest values into NaN, which vLLM's sampler cannot start with
+        return (tensor.float() / 2).to(tensor.dtype) if tensor.is_floating_point() else tensor
 
     wrong = checkpoint._replace(tensors={name: spoilt(tensor) for name, tensor in checkpoint.tensors.items()})
     with engine("all", wrong, tmp_path) as call:
