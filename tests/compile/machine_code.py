@@ -67,13 +67,14 @@ def releases_under_loads(instructions):
     """
     in_flight = []
     for text, sets, waits, is_predicated in instructions:
-        if re.fullmatch(r"WARPGROUP\.DEPBAR.*0x0", text):
-            waits |= 1 << _WGMMA
+        if left := re.fullmatch(r"WARPGROUP\.DEPBAR.*0x(\d)", text):
+            while in_flight.count(_WGMMA) > int(left[1]):
+                in_flight.pop(0)
         while any(waits >> scoreboard & 1 for scoreboard in in_flight):
             in_flight.pop(0)
         if re.match(r"LDSM?\b\S* (?!RZ)", text):
             in_flight.append(sets)
-        elif re.match(r"[HQI]GMMA", text):
+        elif re.match(r"[HQI]GMMA.*gsb0", text):  # the last of a group
             in_flight.append(_WGMMA)
         elif re.match(r"MEMBAR|BAR\.", text) or (re.match(r"BRA `|EXIT", text) and not is_predicated):
             in_flight.clear()
