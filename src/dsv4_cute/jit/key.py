@@ -61,7 +61,7 @@ def parameters_of(kernel: str) -> tuple[str, ...]:
     }
     bases, parameters = classes[kernel.rpartition(".")[2]]
     while not parameters:
-        bases, parameters = classes[bases[0]]
+        bases, parameters = classes[bases[0].rpartition(".")[2]]
     return parameters[1:-1]  # without `self` and `stream`
 
 
