@@ -48,25 +48,19 @@ def in_plan(plan: plans.Plan, x: torch.Tensor, weight: Fp8Weight, out: torch.Ten
         return fp8_linear(x, weight, out=out)
 
 
-def tile_name(plan: plans.Plan) -> str:
+def plan_name(plan: plans.Plan) -> str:
     settings = dict(plan.spec.settings)
+    if plan.is_skinny or plan.is_resident:
+        return f"skinny{plan.warps}" if plan.is_skinny else "resident"
     return "{tokens}x{rows}x{stages}".format_map(settings) + "m" * settings["multicast"]
 
 
 def other_plans(tokens: int, groups: int, rows: int, columns: int) -> dict[str, plans.Plan]:
-    """By name and estimate: the plans within reach of the best, and the best without its prefetch."""
+    """By name and split: every plan, and the chosen one without its prefetch."""
     device = harness.device()
     gpu, shape = jit.gpu_of(device), plans.Shape(tokens, groups, rows, columns // 128, False, True, False)
-    found = sorted(plans.candidates(gpu, gpu.wgmma, shape, device), key=lambda each: each[0])
-    named, (least, best) = {}, found[0]
-    for estimate, plan in found:
-        tile = f"{plan.warps}w" if plan.is_skinny else tile_name(plan)
-        if estimate < 1.7 * least or harness.is_dry_run():
-            named[f"{tile}/{plan.split}({estimate:.1f})"] = plan
-    if tokens <= plans.SKINNY_TOKENS:
-        for estimate, plan in sorted(plans.candidates(gpu, gpu.wgmma, shape._replace(tokens=17), device))[:3]:
-            named[f"{tile_name(plan)}/{plan.split}({estimate:.1f})"] = plan
-    return named | {"no prefetch": best._replace(early_k_tiles=0)}
+    named = {f"{plan_name(plan)}/{plan.split}": plan for plan in plans.all_plans(gpu, gpu.wgmma, shape)}
+    return named | {"no prefetch": plans.choose(gpu, gpu.wgmma, shape, device)._replace(early_k_tiles=0)}
 
 
 def measure(name: str, tokens: int, weights: list[Fp8Weight], options: argparse.Namespace) -> dict[str, float]:
@@ -105,7 +99,7 @@ def main() -> None:
             times = measure(name, tokens, weights, options)
             ours, peer = times.pop("ours"), times.pop("peer", None)
             floor = harness.floor_microseconds(count, 2 * tokens * count, torch.float8_e4m3fn)
-            others = " ".join(f"{label}={time:.2f}" for label, time in times.items())
+            others = " ".join(f"{label}={time:.2f}" for label, time in times.items() if time < 1.3 * ours)
             table.row(name, tokens, floor, ours, peer, peer and peer / ours, others)
             if peer:
                 ratios.setdefault(tokens, []).append(peer / ours)

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from benchmarks import dense_peers, harness
-from benchmarks.linear import tile_name
+from benchmarks.linear import plan_name
 from dsv4_cute import jit, route_tokens
 from dsv4_cute.ops.router import launch, reference
 from testkit.compare import assert_rows_close
@@ -34,7 +34,7 @@ def measure(model: str, tokens: int, options: argparse.Namespace) -> dict[str, f
     if options.plans:
         gpu = jit.gpu_of(device)
         for estimate, plan in sorted(launch.candidates(gpu, gpu.wgmma, tokens, experts, hidden))[:6]:
-            tile = tile_name(plan.product)
+            tile = plan_name(plan.product)
             contenders[f"{tile}/{plan.parts}({estimate:.1f})"] = partial(in_plan, plan)
     if not (options.no_peer or harness.is_dry_run()):
         contenders["peer"] = dense_peers.router

@@ -5,10 +5,11 @@ Lane (g, t) has four sums for each 8 rows: rows 2 t and 2 t + 1 for token g, and
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Boolean, Float32, Int32, range_constexpr
+from cutlass import BFloat16, Boolean, Float32, Int32, const_expr, range_constexpr, select_
 
-from dsv4_cute.kernels.common.integers import divide, split_index
+from dsv4_cute.kernels.common.integers import split_index
 from dsv4_cute.kernels.common.ptx.async_copy import fence_before_async_copy
+from dsv4_cute.kernels.common.ptx.barriers import arrive_once_expecting
 from dsv4_cute.kernels.common.ptx.convert import pack_pair
 from dsv4_cute.kernels.common.ptx.global_memory import store_words
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
@@ -27,26 +28,23 @@ def sync_cluster() -> None:
 
 
 @cute.jit
-def sum_cluster(sums: cute.Tensor, inbox: Int32, arrived: cute.Pointer, warp: Int32, live_warps: Int32) -> Boolean:
+def sum_cluster(sums: cute.Tensor, inbox: Int32, arrived: cute.Pointer, warp: Int32, live_tokens: Int32) -> Boolean:
     """Add up a split tile, in the order of the blocks. True in the warp that then has the total.
 
-    That is warp w of block w mod split. The sums go to the memory of its stages, once no block reads its own.
+    That is warp w of block w mod split. `arrived` has an mbarrier for each warp. Lanes with no token send nothing.
     """
     rank, split = cute.arch.block_idx_in_cluster(), cute.arch.block_in_cluster_dim()[0]
-    count = cute.size(sums)
-    slot_bytes = 32 * 4 * count
+    count, lane, barrier = cute.size(sums), cute.arch.lane_idx(), arrived + warp
+    slot_bytes, live_lanes = 32 * 4 * count, 4 * cutlass.min(live_tokens, 8)
     turn, owner = split_index(warp, split)
-    first_slot = inbox + turn * split * slot_bytes + 16 * cute.arch.lane_idx()
-    if cute.arch.thread_idx()[0] == 0:
-        owned = divide(live_warps - rank + split - 1, split)
-        cute.arch.mbarrier_arrive_and_expect_tx(arrived, owned * split * slot_bytes)
-    sync_cluster()
-    if warp < live_warps:
+    first_slot = inbox + turn * split * slot_bytes + 16 * lane
+    if lane < live_lanes:
         for i in range_constexpr(0, count, 4):
-            send_words(first_slot + rank * slot_bytes + 128 * i, _four(sums, i), arrived.toint(), owner)
-    is_mine = (warp < live_warps) & (owner == rank)
+            send_words(first_slot + rank * slot_bytes + 128 * i, _four(sums, i), barrier.toint(), owner)
+    is_mine = (live_tokens > 0) & (owner == rank)
     if is_mine:
-        cute.arch.mbarrier_wait(arrived, 0)
+        arrive_once_expecting(barrier.toint(), split * live_lanes * 4 * count)
+        cute.arch.mbarrier_wait(barrier, 0)
         sums.fill(0.0)
         for block in cutlass.range(split, unroll=1):
             for i in range_constexpr(0, count, 4):
@@ -73,22 +71,35 @@ def activate(problem: Problem, tile: Tile, sums: cute.Tensor) -> None:
 
 
 @cute.jit
-def store_directly(problem: Problem, tile: Tile, top: Int32, sums: cute.Tensor) -> None:
-    """In pairs, so a row of the result must have room for an even number."""
+def store_directly(problem: Problem, tile: Tile, top: Int32, sums: cute.Tensor, may_be_bf16: cutlass.Constexpr) -> None:
+    """16 bytes a lane, so a row of the result must have room for whole runs of that. For a whole warp."""
     lane, count = cute.arch.lane_idx(), cute.size(sums)
-    first = tile.first_output + 2 * (lane & 3)
-    room = cutlass.min(problem.outputs, tile.first_output + (2 * count >> problem.gated)) - first
+    room = cutlass.min(problem.outputs - tile.first_output, 2 * count >> problem.gated)
     for down in range_constexpr(2):
         token = tile.first_token + top + (lane >> 2) + 8 * down
-        target = global_words(out_address(problem, token, tile.group, first))
-        if token < problem.x.shape[0]:
-            if problem.out_fp32 != 0:
-                for i in range_constexpr(0, count, 4):
-                    words = [sums[i + 2 * down + j].bitcast(Int32) for j in range(2)]
-                    store_words(target + 2 * i, words, 2 * i < room)
-            else:
-                for i in range_constexpr(0, count, 4):
-                    store_words(target + i, [_bf16_pair(sums, i + 2 * down)], 2 * i < room)
+        target = global_words(out_address(problem, token, tile.group, tile.first_output))
+        live_room = Int32(select_(token < problem.x.shape[0], room, Int32(0)))
+        if (problem.out_fp32 != 0) | (not may_be_bf16):
+            first = 8 * (lane & 1) + 2 * (lane & 2)
+            for i in range_constexpr(0, count, 8):
+                pairs = [[sums[at + 2 * down + j].bitcast(Int32) for j in range(2)] for at in (i, i + 4)]
+                store_words(target + first + 2 * i, _trade(pairs[0], pairs[1], 1), first + 2 * i < live_room)
+        elif const_expr(may_be_bf16):
+            for i in range_constexpr(0, count, 16):
+                words = [[_bf16_pair(sums, i + 4 * j + 2 * down)] for j in range(4)]
+                run = _trade(_trade(words[0], words[1], 1), _trade(words[2], words[3], 1), 2)
+                store_words(target + 4 * (lane & 3) + i, run, 8 * (lane & 3) + 2 * i < live_room)
+
+
+def _trade(first: list[Int32], second: list[Int32], distance: int) -> list[Int32]:
+    """Of two lanes `distance` apart, the lower gets the `first` words of both, and the upper the `second`."""
+    is_upper = cute.arch.lane_idx() & distance != 0
+
+    def choose(upper: list[Int32], lower: list[Int32]) -> list[Int32]:
+        return [Int32(select_(is_upper, a, b)) for a, b in zip(upper, lower, strict=True)]
+
+    received = [cute.arch.shuffle_sync_bfly(word, distance) for word in choose(first, second)]
+    return choose(received + second, first + received)
 
 
 @cute.jit

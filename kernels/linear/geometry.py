@@ -6,3 +6,6 @@ MAX_SPLIT = 8  # blocks in a cluster
 
 SKINNY_ROWS = 64  # weight rows in a tile of the skinny kernel
 SKINNY_WARPS = {8: 8, 16: 4}  # the most in a block, by its tokens
+
+RESIDENT_ROWS = 224  # tokens x k-tiles that a block of the resident kernel keeps
+RESIDENT_SPLIT = 4  # the most blocks in its cluster

@@ -15,6 +15,11 @@ def row_address(first: Int64, row: Int32, last_row: Int32, stride: Int32) -> Int
     return pure(text, Int64, first, row, last_row, stride)
 
 
+def pin(values: Sequence[Any]) -> None:
+    """Have the values computed here, before the next access to memory, and not where they are first used."""
+    effect("", *values)
+
+
 def send_words(address: Int32, values: Sequence[Any], barrier: Int32, block: Int32) -> None:
     """Store 2 or 4 words in another block of the cluster, and count their bytes on that block's `barrier`."""
     suffix, words = vector_operands(3, len(values))

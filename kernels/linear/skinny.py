@@ -36,7 +36,7 @@ from dsv4_cute.kernels.linear.geometry import (
     SKINNY_WARPS,
 )
 from dsv4_cute.kernels.linear.problem import DenseKernel, Problem, Tile, global_words, load_scale, scale_at
-from dsv4_cute.kernels.linear.ptx import row_address, send_words, store_bf16
+from dsv4_cute.kernels.linear.ptx import pin, row_address, send_words, store_bf16
 
 HALF = SKINNY_ROWS // 2  # a row for each lane
 SLOT_BYTES = 4 * SKINNY_ROWS  # one block's sums for one token
@@ -126,7 +126,7 @@ class SkinnyLinear(DenseKernel):
         end_basic_block(k_tile, 0)
         tokens, scales = zip(*(each if self.fp8_rows else _quantize(each[0]) for each in loaded), strict=True)
         if at_once == 1:
-            _pin([word for words in tokens for word in words])
+            pin([word for words in tokens for word in words])  # the next loads need their sources' registers
             weights.append(self.load_half(problem, tile.half_rows[1], k_tile))
             end_basic_block(k_tile, 1)
 
@@ -190,11 +190,6 @@ def _stream_now(address: Int64) -> list[Int32]:
     load = "ld.relaxed.cta.global.L1::no_allocate.L2::cache_hint.v4.b32 {$0, $1, $2, $3}, [$4], first;"
     text = f"{{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first; {load}}}"
     return effect(text, address, results=[Int32] * 4)
-
-
-def _pin(words: list[Int32]) -> None:
-    """Have the words computed before the next load, which needs the registers that their sources held."""
-    effect("", *words)
 
 
 def _quantize(words: list[Int32]) -> tuple[list[Int32], Float32]:

@@ -35,7 +35,7 @@ BAND = 16  # token tiles that pass all the weights before the next ones start, s
 
 
 class Maps(NamedTuple):
-    x: tma.Map
+    x: Any  # a `tma.Map`, or None where x does not come by TMA
     weights: tma.Map
     out: tma.Map | None
 
@@ -46,29 +46,40 @@ class Shared(NamedTuple):
     operands: Int32
     scales: Int32
     results: Int32
-    arrived: cute.Pointer  # the mbarrier of a split tile's sums
+    arrived: cute.Pointer  # for each consumer warp, the mbarrier of a split tile's sums
 
 
 class TiledKernel(DenseKernel):
     """A tile is `tokens` x `rows` weight rows. Subclasses supply `multiply`.
 
     With `tma_store` a block takes tile after tile, and each one's results leave while it is at the next. They must be
-    bf16 in aligned rows. Only without `tma_store` and `multicast` can K be split.
+    bf16. Only without `tma_store` and `multicast` can K be split. `depth` k-tiles are multiplied at a time, which hides
+    a narrow tile's latency. With `parts`, one block sums K in the order of a cluster that splits it so many ways.
     """
 
+    out_align = 16
+
     def __init__(
-        self, fp8: bool, tokens: int, rows: int, stages: int, blocks_per_sm: int, tma_store: bool, multicast: bool
+        self,
+        fp8: bool,
+        tokens: int,
+        rows: int,
+        stages: int,
+        blocks_per_sm: int,
+        tma_store: bool,
+        multicast: bool,
+        depth: int = 1,
+        parts: int = 1,
     ) -> None:
-        self.fp8, self.tokens, self.rows, self.stages = fp8, tokens, rows, stages
-        self.blocks_per_sm, self.tma_store = blocks_per_sm, tma_store
+        self.fp8, self.tokens, self.rows, self.stages, self.depth = fp8, tokens, rows, stages, depth
+        self.blocks_per_sm, self.tma_store, self.parts = blocks_per_sm, tma_store, parts
         self.sharers = 2 if multicast else 1
         self.warps = 4 * min(2, tokens // SLAB)  # consumers
         self.slabs = tokens // (16 * self.warps)  # for each of them
-        self.out_align = 16 if tma_store else 4
         self.x_bytes, self.stage_bytes = tokens * K_TILE_BYTES, (tokens + rows) * K_TILE_BYTES
         self.scale_bytes = 4 * (tokens + 4)
         # For a producer and a consumer thread, where an even split is too few. They move between whole warpgroups.
-        self.registers: tuple[int, ...] = (40, 232) if self.slabs > 1 else ()
+        self.registers: tuple[int, ...] = (40, 232) if self.slabs > 1 or parts > 1 else ()
         self.may_split = not (tma_store or multicast)
         # TMA takes longer over a row past the end of x than over a real one. So the smallest tile, which may be nearly
         # empty, loads only the boxes that hold tokens.
@@ -78,6 +89,9 @@ class TiledKernel(DenseKernel):
     def multiply(self, sums: cute.Tensor, x: Int32, weights: Int32, fresh: bool) -> None:
         """Add a slab's k-tile to `sums`, or if `fresh` replace them. The operands are addresses of swizzled rows."""
         raise NotImplementedError
+
+    def wait_for_products(self, but_last: int) -> None:
+        """Where `multiply` is asynchronous: until all its calls are done, except the last few."""
 
     def launch(self, problem: Problem, blocks: Int32, split: Int32, warps: Int32, stream: Any) -> None:
         maps = Maps(
@@ -97,14 +111,9 @@ class TiledKernel(DenseKernel):
 
     @cute.kernel
     def kernel(self, problem: Problem, maps: Maps) -> None:
-        thread = cute.arch.thread_idx()[0]
-        warp = cute.arch.make_warp_uniform(thread) >> 5
+        warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0]) >> 5
         shared = self.allocate()
-        if thread < self.stages:
-            self.pipeline.initialize(thread, producers=1, consumers=self.warps * self.sharers)
-        if thread == 0:
-            cute.arch.mbarrier_init(shared.arrived, 1)
-        cute.arch.mbarrier_init_fence()
+        self.initialize_barriers(shared)
         first, end = self.k_range(problem)
         if warp == self.warps:
             cpasync.prefetch_descriptor(maps.x.atom)
@@ -132,9 +141,18 @@ class TiledKernel(DenseKernel):
         operands = smem.allocate(self.stages * self.stage_bytes, 1024).toint()
         results = smem.allocate(2 * self.tokens * self.rows, 1024).toint() if self.tma_store else Int32(0)
         scales = smem.allocate(self.stages * self.scale_bytes, 16).toint()
-        barriers = smem.allocate_array(Int64, 2 * self.stages + 1)
+        barriers = smem.allocate_array(Int64, 2 * self.stages + self.warps)
         self.pipeline = Pipeline(self.stages, lambda index: barriers + index)
         return Shared(operands, scales, results, barriers + 2 * self.stages)
+
+    @cute.jit
+    def initialize_barriers(self, shared: Shared) -> None:
+        thread = cute.arch.thread_idx()[0]
+        if thread < self.stages:
+            self.pipeline.initialize(thread, producers=1, consumers=self.warps * self.sharers)
+        if thread < self.warps:
+            cute.arch.mbarrier_init(shared.arrived + thread, 1)
+        cute.arch.mbarrier_init_fence()
 
     def split(self) -> Int32:
         return cute.arch.block_in_cluster_dim()[0] if self.may_split else Int32(1)
@@ -180,7 +198,8 @@ class TiledKernel(DenseKernel):
             boxes = divide_up(cutlass.min(tokens_left, self.tokens), self.x_box)
             for k_tile in cutlass.range(first, end, unroll=1):
                 self.pipeline.wait_empty(stage, phase)
-                self.load_operands(problem, maps, shared, tile, k_tile, boxes, stage, policy)
+                self.load_weights(problem, maps, shared, tile, k_tile, stage, policy)
+                self.load_tokens(problem, maps, shared, tile, k_tile, boxes, stage)
                 if const_expr(self.fp8):
                     self.copy_scales(problem, shared, x_scale, block_scale, tokens_left - lane, stage)
                     x_scale += problem.x_scales.stride[1]
@@ -190,24 +209,21 @@ class TiledKernel(DenseKernel):
         if self.split() * self.sharers > 1:
             epilogue.sync_cluster()  # the consumers' one, which counts every thread
 
-    @cute.jit
-    def load_operands(
-        self,
-        problem: Problem,
-        maps: Maps,
-        shared: Shared,
-        tile: Tile,
-        k_tile: Int32,
-        boxes: Int32,
-        stage: Int32,
-        policy: Int64,
+    def load_weights(
+        self, problem: Problem, maps: Maps, shared: Shared, tile: Tile, k_tile: Int32, stage: Int32, policy: Int64
     ) -> None:
         """Past the edge of a tensor, TMA gives zeros."""
+        full, slot = self.pipeline.full(stage), self.weights_at(shared, stage)
+        k_tile, half_rows = tile.group * problem.group_k_tiles + k_tile, self.rows // 2
+        for half, top in enumerate(tile.half_rows):
+            tma.load(maps.weights, half_rows, top, k_tile, slot + half * half_rows * K_TILE_BYTES, full, policy)
+
+    @cute.jit
+    def load_tokens(
+        self, problem: Problem, maps: Maps, shared: Shared, tile: Tile, k_tile: Int32, boxes: Int32, stage: Int32
+    ) -> None:
         full, slot = self.pipeline.full(stage), shared.operands + stage * self.stage_bytes
-        x_k_tile, weight_k_tile = tile.group * problem.k_tiles + k_tile, tile.group * problem.group_k_tiles + k_tile
-        for half in range_constexpr(2):
-            to = slot + self.x_bytes + half * self.rows // 2 * K_TILE_BYTES
-            tma.load(maps.weights, self.rows // 2, tile.half_rows[half], weight_k_tile, to, full, policy)
+        x_k_tile = tile.group * problem.k_tiles + k_tile
         for first in range_constexpr(0, self.tokens, self.x_box):
             if first < boxes * self.x_box:
                 top, to = tile.first_token + first, slot + first * K_TILE_BYTES
@@ -232,14 +248,19 @@ class TiledKernel(DenseKernel):
         accumulators = cute.make_rmem_tensor((self.rows // 2, self.slabs), Float32)
         first_slab = uniform((warp >> 2) * self.slabs)
         top = first_slab * SLAB + (warp & 3) * 16  # the warp's first token in the tile
+        mine = first_slab, top
         stage, phase = Int32(0), Int32(0)
         start, stop, step = self.tile_range(problem)
         for index in cutlass.range(start, stop, step, unroll=1):
-            accumulators.fill(0.0)
-            for _ in cutlass.range(k_tiles, unroll=1):
-                self.pipeline.wait_full(stage, phase)
-                self.add_k_tile(problem, shared, accumulators, stage, first_slab, top)
-                stage, phase = self.pipeline.advance(stage, phase)
+            if const_expr(self.parts == 1):
+                stage, phase = self.sum_k_tiles(problem, shared, accumulators, mine, k_tiles, stage, phase)
+            else:
+                accumulators.fill(0.0)
+                sums = cute.make_rmem_tensor((self.rows // 2, self.slabs), Float32)
+                for part in cutlass.range(self.parts, unroll=1):
+                    first, end = problems.share_of_k(problem, part, self.parts)
+                    stage, phase = self.sum_k_tiles(problem, shared, sums, mine, end - first, stage, phase)
+                    accumulators.store(accumulators.load() + sums.load())
             tile = self.locate(problem, index) if const_expr(self.tma_store) else first_tile
             self.finish(problem, maps, shared, tile, accumulators, warp, top)
         if const_expr(self.tma_store):
@@ -247,25 +268,68 @@ class TiledKernel(DenseKernel):
         if const_expr(self.sharers > 1):
             epilogue.sync_cluster()  # the other block's consumers still arrive on this one's barriers
 
-    def add_k_tile(
-        self, problem: Problem, shared: Shared, accumulators: cute.Tensor, stage: Int32, first_slab: Int32, top: Int32
-    ) -> None:
-        slot = shared.operands + stage * self.stage_bytes
-        for slab in range(self.slabs):
-            x, weights = slot + (first_slab + slab) * SLAB * K_TILE_BYTES, slot + self.x_bytes
-            if slab:
-                end_basic_block(stage, slab)
-            if self.fp8:
-                scales = self.load_scales(problem, shared.scales + stage * self.scale_bytes, top + slab * SLAB)
-            partials = cute.make_rmem_tensor(self.rows // 2, Float32) if self.fp8 else accumulators[None, slab]
-            self.multiply(partials, x, weights, fresh=self.fp8)
-            if slab == self.slabs - 1:
-                self.release(stage)
-            for i in range(self.rows // 2 if self.fp8 else 0):
-                accumulators[i, slab] += partials[i] * scales[i // (self.rows // 4)][i // 2 % 2]
+    @cute.jit
+    def sum_k_tiles(
+        self, problem: Problem, shared: Shared, sums: cute.Tensor, mine: Any, k_tiles: Int32, stage: Int32, phase: Int32
+    ) -> tuple[Int32, Int32]:
+        """Set `sums` to those of the pipeline's next `k_tiles`. Returns its place after them."""
+        sums.fill(0.0)
+        whole = k_tiles & -self.depth
+        for done in cutlass.range(0, whole, self.depth, unroll=1):
+            stage, phase = self.add_k_tiles(problem, shared, sums, mine, done, self.depth, stage, phase)
+        if const_expr(self.depth > 1):
+            for done in cutlass.range(whole, k_tiles, unroll=1):
+                stage, phase = self.add_k_tiles(problem, shared, sums, mine, done, 1, stage, phase)
+        return stage, phase
 
-    def load_scales(self, problem: Problem, scales: Int32, top: Int32) -> list[list[Float32]]:
+    def add_k_tiles(
+        self,
+        problem: Problem,
+        shared: Shared,
+        accumulators: cute.Tensor,
+        mine: tuple[Int32, Int32],
+        done: Int32,
+        count: int,
+        stage: Int32,
+        phase: Int32,
+    ) -> tuple[Int32, Int32]:
+        """The `count` k-tiles after the block's first `done`. Returns the pipeline's next place."""
+        (first_slab, top), stages = mine, []
+        for _ in range(count):  # all waits come first: a branch between two wgmmas would serialize them
+            self.pipeline.wait_full(stage, phase)
+            stages.append(stage)
+            stage, phase = self.pipeline.advance(stage, phase)
+        for slab in range(self.slabs):
+            if slab:
+                end_basic_block(stages[0], slab)
+            sums, products = accumulators[None, slab], []
+            scales = [
+                self.load_scales(problem, shared, each, done + i, top + slab * SLAB) if self.fp8 else []
+                for i, each in enumerate(stages)
+            ]
+            for i, each in enumerate(stages):
+                products.append(cute.make_rmem_tensor(self.rows // 2, Float32) if self.fp8 else sums)
+                x = self.x_at(problem, shared, each, done + i) + (first_slab + slab) * SLAB * K_TILE_BYTES
+                self.multiply(products[i], x, self.weights_at(shared, each), fresh=self.fp8)
+            for i, each in enumerate(stages):
+                self.wait_for_products(but_last=count - 1 - i)
+                if slab == self.slabs - 1:
+                    self.release(each)
+                for j in range(self.rows // 2 if self.fp8 else 0):
+                    sums[j] += products[i][j] * scales[i][j // (self.rows // 4)][j // 2 % 2]
+        return stage, phase
+
+    def x_at(self, problem: Problem, shared: Shared, stage: Int32, k_tile: Int32) -> Int32:
+        return shared.operands + stage * self.stage_bytes
+
+    def weights_at(self, shared: Shared, stage: Int32) -> Int32:
+        return shared.operands + stage * self.stage_bytes + self.x_bytes
+
+    def load_scales(
+        self, problem: Problem, shared: Shared, stage: Int32, k_tile: Int32, top: Int32
+    ) -> list[list[Float32]]:
         """For each half of the rows, the factors of the lane's two tokens."""
+        scales = shared.scales + stage * self.scale_bytes
         mine = scales + 4 * (top + (cute.arch.lane_idx() >> 2))
         of_tokens = [load_shared(mine + 4 * down, 1, Float32)[0] for down in (0, 8)]
         present = problem.block_scales.shape[0] > 0
@@ -290,12 +354,17 @@ class TiledKernel(DenseKernel):
                 epilogue.activate(problem, tile, sums[None, slab])
                 epilogue.store_by_tma(problem, maps.out, tile, top + slab * SLAB, sums[None, slab], buffer)
         else:
-            live_warps = cutlass.min(self.warps, divide_up(problem.x.shape[0] - tile.first_token, 16))
-            is_mine = warp < live_warps
+            live_tokens = problem.x.shape[0] - tile.first_token - top
+            is_mine = live_tokens > 0
             if const_expr(self.may_split):
                 if self.split() > 1:
-                    is_mine = epilogue.sum_cluster(sums[None, 0], shared.operands, shared.arrived, warp, live_warps)
+                    is_mine = epilogue.sum_cluster(sums[None, 0], self.inbox(shared), shared.arrived, warp, live_tokens)
             if is_mine:
                 if const_expr(self.fp8):
                     epilogue.activate(problem, tile, sums[None, 0])
-                epilogue.store_directly(problem, tile, top, sums[None, 0])
+                epilogue.store_directly(problem, tile, top, sums[None, 0], may_be_bf16=self.fp8)
+
+    def inbox(self, shared: Shared) -> Int32:
+        """Where a split tile's sums go: to the memory of the stages, once no block reads its own."""
+        epilogue.sync_cluster()
+        return shared.operands

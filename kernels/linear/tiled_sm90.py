@@ -28,4 +28,6 @@ class TiledLinear(TiledKernel):
             mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not fresh)
             cute.gemm(mma, c, a[None, None, k], b[None, None, k], c)
         warpgroup.commit_group()
-        warpgroup.wait_group(0)
+
+    def wait_for_products(self, but_last: int) -> None:
+        warpgroup.wait_group(but_last)

@@ -15,17 +15,21 @@ from dsv4_cute.kernels.common.ptx.global_memory import load_past_l1, load_words
 from dsv4_cute.kernels.common.ptx.inline import pure
 from dsv4_cute.kernels.common.reduce import fold
 from dsv4_cute.kernels.common.vectors import keep_loads_together, widen
-from dsv4_cute.kernels.router.geometry import MAX_EXPERTS, MAX_TOP_K, VECTOR
+from dsv4_cute.kernels.router.geometry import VECTOR
 
+MAX_THREADS = 256
 _TAKEN = -(2**31)  # a sort key below every expert's
 
 
 class PickExperts:
-    """A block takes a token, and a thread `run` experts, with `loads` parts of their logits in flight at a time."""
+    """A row of a block's threads takes a token, and a thread `run` experts, with `loads` parts of them in flight.
 
-    def __init__(self, run: int, loads: int) -> None:
-        self.run, self.loads = run, loads
-        self.max_threads = 32 * math.ceil(MAX_EXPERTS / (32 * run))
+    With `one_token` a block has one such row. Otherwise it has as many as fit, so that few blocks read the bias: when
+    thousands do, they queue for its few lines in L2.
+    """
+
+    def __init__(self, run: int, loads: int, one_token: bool) -> None:
+        self.run, self.loads, self.one_token = run, loads, one_token
 
     def arguments(self) -> tuple[Any, ...]:
         """An absent bias or table is empty. The table and the token ids come as words: an int64 is two."""
@@ -54,12 +58,14 @@ class PickExperts:
         scale: Float32,
         stream: Any,
     ) -> None:
+        threads = 32 * cute.ceil_div(experts, 32 * self.run)
+        tokens = 1 if self.one_token else MAX_THREADS // threads
         self.kernel(logits, (bias, table, token_ids), (ids, weights), experts, scale).launch(
-            grid=(logits.shape[0], 1, 1),
-            block=(32 * cute.ceil_div(experts, 32 * self.run), 1, 1),
-            max_number_threads=(self.max_threads, 1, 1),
+            grid=(cute.ceil_div(logits.shape[0], tokens), 1, 1),
+            block=(threads, tokens, 1),
+            max_number_threads=(MAX_THREADS, 1, 1),
             # Room for all the loads to be in flight; with few, 64 registers, so that 32 tokens run at once in an SM.
-            min_blocks_per_mp=2 if self.loads > 2 else 1024 // self.max_threads,
+            min_blocks_per_mp=2 if self.loads * self.run > 24 else 4,
             preferred_smem_carveout=100,
             stream=stream,
             use_pdl=True,
@@ -69,22 +75,37 @@ class PickExperts:
     def kernel(self, logits: cute.Tensor, inputs: Any, outputs: Any, experts: Int32, scale: Float32) -> None:
         bias, table, token_ids = inputs
         ids, weights = outputs
-        thread, token, top_k = cute.arch.thread_idx()[0], Int64(cute.arch.block_idx()[0]), ids.shape[1]
+        (thread, row, _), (threads, rows, _) = cute.arch.thread_idx(), cute.arch.block_dim()
+        top_k, index = ids.shape[1], Int64(cute.arch.block_idx()[0]) * rows + row
+        token = cutlass.min(index, Int64(ids.shape[0] - 1))  # rows past the end repeat the last, and store nothing
         smem = SmemAllocator()
-        scores = smem.allocate_tensor(Float32, cute.make_layout(self.max_threads * self.run), byte_alignment=16)
-        finalists = smem.allocate_tensor(Int32, cute.make_layout((2, self.max_threads)))  # (sort key or expert, place)
-        picks = smem.allocate_tensor(Int32, cute.make_layout(MAX_TOP_K))
+
+        def for_each_thread(dtype: Any, count: int) -> cute.Tensor:
+            """This row's share."""
+            first = smem.allocate_array(dtype, MAX_THREADS * count, byte_alignment=16)
+            share = first + cute.assume(row * threads * count, 32)
+            return cute.make_tensor(share, cute.make_layout(MAX_THREADS * count))
+
+        scores, picks = for_each_thread(Float32, self.run), for_each_thread(Int32, 1)
+        # (sort key or expert, place)
+        finalists = cute.make_tensor(for_each_thread(Int32, 2).iterator, cute.make_layout((2, MAX_THREADS)))
+        all_biases = smem.allocate_tensor(Float32, cute.make_layout(MAX_THREADS * self.run), byte_alignment=16)
 
         # The product lets this kernel start only when all earlier ones are done, so only the logits need the wait.
+        places = [(i * rows + row) * threads + thread for i in range(self.run)]
+        loaded = [load_words(bias.iterator + e, 1, e < bias.shape[0], ".cg")[0].bitcast(Float32) for e in places]
+        for i in range_constexpr(self.run):
+            all_biases[places[i]] = loaded[i]
+        cute.arch.sync_threads()
         mine = [self.run * thread + i for i in range(self.run)]
-        biases = [load_words(bias.iterator + e, 1, e < bias.shape[0], ".cg")[0].bitcast(Float32) for e in mine]
+        biases = [all_biases[expert] for expert in mine]
         pick = Int32(-1)
         if (table.shape[0] > 0) & (thread < top_k):
             pick = self.look_up(table, token_ids, token, top_k, experts)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        sums, several_warps = self.sum_parts(logits, token), cute.arch.block_dim()[0] > 32
+        sums, several_warps = self.sum_parts(logits, token), threads > 32
         own_scores = [_sqrt_softplus(sums[i]) for i in range(self.run)]
         for i in range_constexpr(self.run):
             scores[mine[i]] = own_scores[i]
@@ -103,7 +124,7 @@ class PickExperts:
                 pick = Int32(select_(several_warps, picks[thread], finalists[1, thread]))
             score = Float32(select_(pick >= 0, scores[cutlass.max(pick, 0)], Float32(0)))
             total = cute.arch.warp_reduction(score, operator.add)
-            if thread < top_k:
+            if (thread < top_k) & (index == token):
                 ids[token, thread] = pick
                 weights[token, thread] = Float32(select_(pick >= 0, score / (total + 1e-20) * scale, Float32(0)))
 

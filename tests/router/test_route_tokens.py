@@ -186,11 +186,13 @@ def test_torch_compile_traces_it(device):
 
 
 @pytest.mark.parametrize("wgmma", [True, False], ids=["wgmma", "mma"])
-def test_every_plan(cuda, wgmma):
-    gpu, inputs = jit.gpu_of(cuda), operands(150, 250, 2120, cuda)
+@pytest.mark.parametrize("tokens", [1, 7, 150])
+def test_every_plan(cuda, wgmma, tokens):
+    gpu, inputs = jit.gpu_of(cuda), operands(tokens, 250, 2120, cuda)
     if wgmma and gpu.arch != "sm_90a":
         pytest.skip("wgmma needs Hopper")
-    for _, plan in launch.candidates(gpu, wgmma, 150, 250, 2120):
+    few = launch.choose(gpu, wgmma, 1, 250, 2120)
+    for plan in few, *(plan for _, plan in launch.candidates(gpu, wgmma, tokens, 250, 2120)):
         print(plan)
         with mock.patch.object(launch, "choose", return_value=plan):
             assert_routes_right(*inputs, 6)
@@ -199,9 +201,9 @@ def test_every_plan(cuda, wgmma):
 @pytest.mark.parametrize(("experts", "top_k"), [(5, 5), (250, 6), (384, 6), (390, 7), (1024, 32)])
 def test_many_tokens_pick_as_few_do(cuda, experts, top_k):
     """Whole numbers make the logits exact, and full of ties."""
-    x, gate = (torch.randint(-2, 3, (rows, 64), device=cuda).to(BF16) for rows in (600, experts))
+    x, gate = (torch.randint(-2, 3, (rows, 64), device=cuda).to(BF16) for rows in (1603, experts))
     table = torch.randint(-1, experts + 1, (9, top_k), device=cuda)
-    token_ids = torch.randint(-1, 10, (600,), device=cuda)
+    token_ids = torch.randint(-1, 10, (1603,), device=cuda)
     for many, few in (
         ({}, {}),
         ({"table": table, "token_ids": token_ids}, {"table": table, "token_ids": token_ids[-99:]}),

@@ -33,7 +33,7 @@ def enable_batch_invariance() -> None:
 
 @contextlib.contextmanager
 def batch_invariance(enabled: bool = True) -> Iterator[None]:
-    """For tests and benchmarks: set the mode of the whole process for a while."""
+    """For checks, tests and benchmarks: set the mode of the whole process for a while."""
     global _enabled
     before, _enabled = _enabled, enabled
     try:

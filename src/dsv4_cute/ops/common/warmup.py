@@ -15,6 +15,7 @@ import torch
 
 from dsv4_cute.formats.packed import PackedWeights, pack_weights
 from dsv4_cute.formats.tensors import Fp8Tensor, Mxfp4Tensor, Nvfp4Tensor
+from dsv4_cute.ops.common.invariance import batch_invariance
 from dsv4_cute.ops.common.model import Manifest
 
 FLOAT_TYPES = BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -91,3 +92,14 @@ def forms(model: Manifest, function: Callable[..., Any], tolerance: float, **cho
         form = dict(zip(choices, values, strict=True))
         text = ", ".join(f"{name}={str(value).removeprefix('torch.')}" for name, value in form.items())
         yield Workload(function.__name__[1:], text, tolerance, functools.partial(function, model, **form))
+
+
+def in_invariant_mode(workloads: Iterator[Workload]) -> Iterator[Workload]:
+    """For the kernels that only that mode has. The CPU keeps to the default one, which is much quicker there."""
+
+    def run(workload: Workload, inputs: Inputs, tokens: int) -> Any:
+        with batch_invariance(inputs.device.type != "cpu"):
+            return workload.run(inputs, tokens)
+
+    for workload in workloads:
+        yield workload._replace(form=f"{workload.form}, batch-invariant", run=functools.partial(run, workload))

@@ -47,11 +47,11 @@ def shape_of(operands: Operands, out: torch.Tensor) -> Shape:
 def run_linear(operands: Operands, swiglu: SwiGLU | None, out: torch.Tensor, shape: Shape, plan: Plan) -> None:
     """Fill `out` (T, groups x outputs), which is not empty."""
     x, x_scales = aligned_rows(operands.x), operands.x_scales
-    if x_scales is None and not plan.is_skinny:
+    if x_scales is None and not (plan.is_skinny or plan.is_resident):
         x, x_scales = _quantize(x)
     tokens, outputs = shape.tokens, out.shape[1] // shape.groups
-    # The skinny kernel stores single values, and a tiled one pairs, or whole 16 bytes by TMA.
-    run = 1 if plan.is_skinny else 8 if shape.aligned else 2
+    # The skinny kernel stores single values, and the others 16 bytes.
+    run = 1 if plan.is_skinny else 16 // out.itemsize
     # Blocks store their results while others still read x.
     in_place = outputs % run == 0 and _has_runs(out, run) and x.untyped_storage() is not out.untyped_storage()
     if in_place:

@@ -1,11 +1,11 @@
 """Which kernel takes a dense product, and how it is spread over the GPU.
 
-Each candidate gets an estimate of its time, in microseconds on an H100, and the lowest wins. Reading the weights from
-device memory takes the same time in all of them, and is left out.
+Each plan of a kernel gets an estimate of its time, in microseconds on an H100, and the lowest wins. Reading the weights
+from device memory takes the same time in all of them, and is left out.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,22 +14,30 @@ from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
 from dsv4_cute.jit.occupancy import resident_clusters
 from dsv4_cute.kernels.linear.geometry import (
     K_TILE_BYTES,
+    RESIDENT_ROWS,
+    RESIDENT_SPLIT,
     SKINNY_ROWS,
     SKINNY_WARPS,
 )
 
-SKINNY_TOKENS = max(SKINNY_WARPS)  # up to here the skinny kernel is the faster
+FEW_TOKENS = max(SKINNY_WARPS)  # the most for the skinny and the resident kernel
 _SPLITS = (1, 2, 4, 8)
-_EARLY_BYTES = 16 << 20  # of the weights, prefetched while the kernel before still runs; more would not stay in L2
+_RESIDENT = "linear.resident_sm90.ResidentLinear"
+# Of the weights, prefetched while the kernel before still runs. TMA serves a block's first loads only after these.
+_EARLY_BYTES = 4 << 20
 
 # Fitted to `python -m benchmarks.linear --plans`.
 _SKINNY_K_TILE = 0.19  # of one tile, in one SM
 _SKINNY_ROUND_TRIP = {8: 1.0, 16: 1.4}  # of a warp's loads and its work on them, by the tile's tokens
 _SKINNY_SUMMING = 0.2, 0.9  # in a cluster: for an SM's first block, and for each further one
 _L2_RATE = 55e3  # bytes into one SM, while all are loading
-_PRODUCT_TIME = {64: 0.2, 128: 0.42, 256: 0.76}  # of a k-tile of 128 weight rows, by the tile's tokens
+_SHARED_RATE = 225e3  # bytes that TMA writes and wgmma reads, in one SM
+_ISSUING = 0.21  # the producer's copies for a k-tile
+_PRODUCT_LATENCY = 0.04  # of a k-tile that is multiplied alone
+_ROW_PAST_THE_END = 0.003  # of a k-tile
 _START_AND_END = 2.5  # of a tiled block
 _SUMMING = 0.6  # of a split tile, beyond sending the sums
+_SENDING_RATE = 14e3  # bytes of a split tile's sums
 _EPILOGUE_RATE = 256 * 128 / 1.2  # results that leave by TMA
 
 
@@ -54,6 +62,10 @@ class Plan(NamedTuple):
     def is_skinny(self) -> bool:
         return self.warps > 0
 
+    @property
+    def is_resident(self) -> bool:
+        return self.spec.name == _RESIDENT
+
 
 class Tiling(NamedTuple):
     """The settings of a tiled kernel."""
@@ -64,6 +76,8 @@ class Tiling(NamedTuple):
     blocks_per_sm: int = 1
     tma_store: bool = False
     multicast: bool = False
+    depth: int = 1
+    parts: int = 1
 
     def spec(self, wgmma: bool, fp8: bool = True) -> KernelSpec:
         return kernel_spec(f"linear.tiled{'_sm90' * wgmma}.TiledLinear", fp8=fp8, **self._asdict())
@@ -74,39 +88,63 @@ PAIRED = Tiling(64, 64, 6, blocks_per_sm=2)  # for many waves of tiles, where on
 HOPPER = (
     PAIRED,
     Tiling(64, 64, 12),
+    Tiling(64, 64, 12, multicast=True, depth=2),
     Tiling(128, 64, 8),
-    Tiling(128, 64, 8, multicast=True),
+    Tiling(128, 64, 8, multicast=True, depth=2),
     Tiling(128, 128, 6),
     Tiling(128, 128, 5, tma_store=True, multicast=True),
     Tiling(256, 128, 3, tma_store=True, multicast=True),
 )
 PORTABLE = (Tiling(64, 64, 3, blocks_per_sm=2), Tiling(128, 128, 3))  # within sm_120a's 99 KB
+_INVARIANT_SPLIT = 4
+IN_PARTS = Tiling(128, 128, 5, tma_store=True, multicast=True, parts=_INVARIANT_SPLIT)
+
+RESIDENT_TILE = 64  # weight rows
+_RESIDENT_FP8 = kernel_spec(_RESIDENT, fp8=True, rows=RESIDENT_TILE, stages=8, depth=2)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(gpu: Gpu, wgmma: bool, shape: Shape, device: torch.device) -> Plan:
-    return min(candidates(gpu, wgmma, shape, device), key=lambda each: each[0])[1]
+    """The estimates of different kernels do not compare, so a rule picks the kernel."""
+    if shape.straddles:
+        return _best(_skinny(gpu, wgmma, shape))
+    if shape.tokens > FEW_TOKENS:
+        return _best(_all_tiled(gpu, wgmma, shape, device))
+    tiles = shape.groups * _ceil(shape.rows, RESIDENT_TILE)
+    # Few tiles need the skinny kernel's finer split of K.
+    if not wgmma or 4 * tiles <= gpu.sms:
+        return _best(_skinny(gpu, wgmma, shape))
+    resident = _resident(gpu, shape, split=2 if 2 * tiles <= gpu.sms and shape.k_tiles >= 16 else 1)
+    # The resident kernel is slow to start, which tells with several waves, or with few tokens and a very short K.
+    if resident and tiles <= 2 * gpu.sms and (shape.tokens > 8 or shape.k_tiles > 4):
+        return resident
+    return _best(_skinny(gpu, wgmma, shape) if shape.tokens <= 8 else _all_tiled(gpu, wgmma, shape, device))
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_invariant(gpu: Gpu, wgmma: bool, shape: Shape, device: torch.device) -> Plan:
     """The best of the plans that sum in one order, which the weights' shape alone decides.
 
-    A tiled kernel's order follows from its split, whatever its tile. The skinny one has an order of its own, so it
-    serves only the weights that no other can, with as many warps as both of its forms may have.
+    The order of the tiled and the resident kernel follows from the split, whatever the tile. The skinny one has an
+    order of its own, so it serves only the weights that no other can, with as many warps as both of its forms may have.
     """
     split = _invariant_split(shape)
     if shape.straddles:
         warps = min(SKINNY_WARPS.values())
         found = [each for each in _skinny(gpu, wgmma, shape) if each[1].warps <= warps]
+    elif wgmma and (resident := _resident(gpu, shape, split)):
+        return resident
     else:
-        found = [each for tiling in _tilings(wgmma, shape) for each in _tiled(gpu, wgmma, shape, tiling, device, split)]
-    return min((each for each in found if each[1].split == split), key=lambda each: each[0])[1]
+        found = list(_all_tiled(gpu, wgmma, shape, device, split))
+    found = [each for each in found if each[1].split == split]
+    if wgmma and split > 1 and shape.aligned and not shape.straddles:
+        found += _tiled(gpu, wgmma, shape, IN_PARTS, device)
+    return _best(found)
 
 
 def _invariant_split(shape: Shape) -> int:
-    """Prefill pays for every split, so only narrow and long weights get one: in decode they would use few SMs."""
-    return 4 if shape.groups * shape.rows <= 2048 and shape.k_tiles >= 32 else 1
+    """Only narrow and long weights are split: in decode they would otherwise use few SMs."""
+    return _INVARIANT_SPLIT if shape.groups * shape.rows <= 2048 and shape.k_tiles >= 32 else 1
 
 
 @functools.lru_cache(maxsize=4096)
@@ -115,32 +153,43 @@ def head_plan(gpu: Gpu, shape: Shape) -> Plan:
     return next(_tiled(gpu, True, shape, PAIRED, None))[1]
 
 
-def candidates(gpu: Gpu, wgmma: bool, shape: Shape, device: torch.device | None = None) -> Iterator[tuple[float, Plan]]:
-    """Each with an estimate of its microseconds, which without a `device` assumes that clusters can fill every SM."""
-    if shape.tokens <= SKINNY_TOKENS or shape.straddles:
-        yield from _skinny(gpu, wgmma, shape)
-        return
-    for tiling in _tilings(wgmma, shape):
-        yield from _tiled(gpu, wgmma, shape, tiling, device)
-
-
-def _tilings(wgmma: bool, shape: Shape) -> list[Tiling]:
-    return [tiling for tiling in (HOPPER if wgmma else PORTABLE) if shape.aligned or not tiling.tma_store]
+def all_plans(gpu: Gpu, wgmma: bool, shape: Shape) -> list[Plan]:
+    """The plans that suit the shape, for tests and benchmarks."""
+    plans = [plan for _, plan in _skinny(gpu, wgmma, shape)] if shape.tokens <= FEW_TOKENS or shape.straddles else []
+    if shape.straddles:
+        return plans
+    splits = [split for split in _SPLITS if wgmma and split <= min(RESIDENT_SPLIT, shape.k_tiles)]
+    plans += filter(None, (_resident(gpu, shape, split) for split in splits))
+    return plans + [plan for _, plan in _all_tiled(gpu, wgmma, shape, None)]
 
 
 def product_kernels(wgmma: bool) -> set[KernelSpec]:
-    skinny = {_skinny_spec(wgmma, fp8_rows, tokens) for fp8_rows in (False, True) for tokens in SKINNY_WARPS}
-    return skinny | {tiling.spec(wgmma) for tiling in (HOPPER if wgmma else PORTABLE)}
+    specs = {_skinny_spec(wgmma, fp8_rows, tokens) for fp8_rows in (False, True) for tokens in SKINNY_WARPS}
+    specs |= {tiling.spec(wgmma) for tiling in (HOPPER if wgmma else PORTABLE)}
+    return specs | {_RESIDENT_FP8, IN_PARTS.spec(wgmma)} if wgmma else specs
 
 
 def head_kernel() -> KernelSpec:
     return PAIRED.spec(wgmma=True)
 
 
-def k_tile_time(tiling: Tiling, tokens: int) -> float:
-    """In one SM: the longer of the arithmetic and of loading the operands."""
-    loaded_rows = min(tokens, tiling.tokens) / (2 if tiling.multicast else 1) + tiling.rows
-    return max(_PRODUCT_TIME[tiling.tokens] * tiling.rows / 128, loaded_rows * K_TILE_BYTES / _L2_RATE)
+def k_tile_time(tiling: Tiling, tokens: int, busy_sms: float = 1) -> float:
+    """In one SM, where `busy_sms` is the share that has blocks. Moving the operands sets it, not the tensor cores."""
+    from_l2 = min(tokens, tiling.tokens) / (2 if tiling.multicast else 1) + tiling.rows
+    through_shared = tiling.tokens + tiling.rows + tiling.tokens // 64 * (64 + tiling.rows)
+    product = max(through_shared * K_TILE_BYTES / _SHARED_RATE, _ISSUING) + _PRODUCT_LATENCY * (tiling.depth == 1)
+    # All but the smallest tile load x whole, and TMA is slow over rows past the end.
+    past_the_end = max(0, tiling.tokens - tokens) * _ROW_PAST_THE_END if tiling.multicast or tiling.tokens > 64 else 0
+    return max(product, from_l2 * K_TILE_BYTES * min(busy_sms, 1) / _L2_RATE) + past_the_end
+
+
+def fits_resident(tokens: int, k_tiles: int) -> bool:
+    """Whether a block of the resident kernel can keep that much of x."""
+    return tokens <= FEW_TOKENS and tokens * k_tiles <= RESIDENT_ROWS
+
+
+def resident_bf16_spec(rows: int) -> KernelSpec:
+    return kernel_spec(_RESIDENT, fp8=False, rows=rows, stages=512 // rows, depth=4)
 
 
 def early_k_tiles(rows_at_once: int) -> int:
@@ -172,16 +221,34 @@ def _skinny(gpu: Gpu, wgmma: bool, shape: Shape) -> Iterator[tuple[float, Plan]]
             yield time, Plan(spec, tiles * split, split, warps, early)
 
 
+def _resident(gpu: Gpu, shape: Shape, split: int) -> Plan | None:
+    if shape.fp8_rows or not fits_resident(shape.tokens, _ceil(shape.k_tiles, split)):
+        return None
+    blocks = shape.groups * _ceil(shape.rows, RESIDENT_TILE) * split
+    return Plan(_RESIDENT_FP8, blocks, split, 0, early_k_tiles(min(blocks, 2 * gpu.sms) * RESIDENT_TILE))
+
+
+def _all_tiled(
+    gpu: Gpu, wgmma: bool, shape: Shape, device: torch.device | None, needed_split: int = 1
+) -> Iterator[tuple[float, Plan]]:
+    for tiling in HOPPER if wgmma else PORTABLE:
+        if shape.aligned or not tiling.tma_store:
+            yield from _tiled(gpu, wgmma, shape, tiling, device, needed_split)
+
+
 def _tiled(
     gpu: Gpu, wgmma: bool, shape: Shape, tiling: Tiling, device: torch.device | None, needed_split: int = 1
 ) -> Iterator[tuple[float, Plan]]:
-    """Splits go as far as the GPU holds all blocks at once, or up to `needed_split`."""
+    """Splits go as far as the GPU holds all blocks at once, or up to `needed_split`.
+
+    Without a `device`, the estimates assume that clusters can fill every SM.
+    """
     sharers, spec = 2 if tiling.multicast else 1, tiling.spec(wgmma)
     down = _ceil(shape.tokens, tiling.tokens)
     tiles = down * shape.groups * _ceil(shape.rows, tiling.rows * sharers) * sharers
-    k_tile = k_tile_time(tiling, shape.tokens)
     if tiling.tma_store:
         blocks = min(tiles, gpu.sms // sharers * sharers)
+        k_tile = k_tile_time(tiling, shape.tokens, blocks / gpu.sms)
         tile = shape.k_tiles * k_tile + tiling.tokens * tiling.rows / _EPILOGUE_RATE
         early = early_k_tiles(_ceil(blocks, down) * tiling.rows)
         yield _START_AND_END + _ceil(tiles, blocks) * tile, Plan(spec, blocks, 1, 0, early)
@@ -191,10 +258,15 @@ def _tiled(
         # Clusters of 4 or 8 leave some SMs out: on an H100, 128 such blocks take two waves.
         sms = max(1, resident_clusters(device, split)) * split if device and split > 2 else gpu.sms
         per_sm = max(_ceil(tiles * split, sms), 1.5 if tiling.blocks_per_sm > 1 else 1)
+        k_tile = k_tile_time(tiling, shape.tokens, tiles * split / gpu.sms)
         time = per_sm * _ceil(shape.k_tiles, split) * k_tile + -(-per_sm // tiling.blocks_per_sm) * _START_AND_END
-        summing = _SUMMING + 4 * tiling.tokens * tiling.rows / _L2_RATE if split > 1 else 0
+        summing = _SUMMING + 4 * min(shape.tokens, tiling.tokens) * tiling.rows / _SENDING_RATE if split > 1 else 0
         early = early_k_tiles(_ceil(min(tiles * split, tiling.blocks_per_sm * gpu.sms), down) * tiling.rows)
         yield time + summing, Plan(spec, tiles * split, split, 0, early)
+
+
+def _best(estimates: Iterable[tuple[float, Plan]]) -> Plan:
+    return min(estimates, key=lambda each: each[0])[1]
 
 
 def _ceil(a: int, b: int) -> int:

@@ -1,5 +1,6 @@
 """The FP8 projections' kernels for warm-up, and their cases for `dsv4-cute check`."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from dsv4_cute.formats.fp8_weight import Fp8Weight
 from dsv4_cute.formats.swiglu import SwiGLU
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.common.model import Manifest
-from dsv4_cute.ops.common.warmup import BF16, BOTH, FLOAT_TYPES, Inputs, Target, Workload, forms
+from dsv4_cute.ops.common.warmup import BF16, BOTH, FLOAT_TYPES, Inputs, Target, Workload, forms, in_invariant_mode
 from dsv4_cute.ops.linear.api import (
     fp8_gemv,
     fp8_gemv_kernels,
@@ -40,6 +41,8 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
         # With SwiGLU, 448 rows lie across their block scales, which the skinny kernel takes for any number of tokens.
         yield from forms(model, _fp8_linear, 6e-3, outputs=(448,), form=("swiglu", "grouped"), rows=(BF16, "fp8"))
         yield from forms(model, _fp8_linear, 6e-3, outputs=(2048, 8192, 16384), form=("plain",), rows=(BF16,))
+        long = dataclasses.replace(model, hidden=4096)
+        yield from in_invariant_mode(forms(long, _fp8_linear, 6e-3, outputs=(2048,), form=("plain",), rows=(BF16,)))
 
 
 def _fp8_linear(model: Manifest, inputs: Inputs, tokens: int, outputs: int, form: str, rows: str | torch.dtype) -> Any:

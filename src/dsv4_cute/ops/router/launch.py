@@ -9,31 +9,40 @@ import torch
 from dsv4_cute import jit
 from dsv4_cute.jit import Gpu, KernelSpec, Overlap, kernel_spec
 from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES
-from dsv4_cute.kernels.router.geometry import VECTOR
+from dsv4_cute.kernels.router.geometry import FEW_PART, VECTOR
 from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.views import dense, flat
 from dsv4_cute.ops.linear.launch import Operands, aligned_rows, launch_product
-from dsv4_cute.ops.linear.plans import PAIRED, PORTABLE, SKINNY_TOKENS, Plan, Tiling, early_k_tiles, k_tile_time
+from dsv4_cute.ops.linear.plans import PAIRED, PORTABLE, Plan, Tiling, early_k_tiles, k_tile_time
 
-_HOPPER = (PAIRED, Tiling(64, 64, 12), Tiling(128, 128, 6, multicast=True), Tiling(128, 192, 5, multicast=True))
+# A cluster's two tiles cover 256 experts or 384, or half of the latter.
+_HOPPER = (
+    PAIRED,
+    Tiling(64, 64, 12),
+    Tiling(128, 96, 7, multicast=True),
+    Tiling(128, 128, 6, multicast=True),
+    Tiling(128, 192, 5, multicast=True),
+)
+_FEW_LOGITS, _MAX_FEW_TOKENS = kernel_spec("router.few_logits.FewLogits"), 2
 _PARTS = (1, 2, 4, 8, 16)
-_INVARIANT_K_TILES = 16
+_INVARIANT_PARTS = 8
 # For a few tokens, the picks' latency counts. For many it is their instructions, which are fewest in a single warp.
-_FEW_TOKENS = 512
-_QUICKEST = kernel_spec("router.pick.PickExperts", run=4, loads=16)
-_EIGHT, _TWELVE = (kernel_spec("router.pick.PickExperts", run=run, loads=2) for run in (8, 12))
-_LOGITS_RATE = 1.5e6  # bytes of partial logits that are written and read again in a microsecond
+_MANY_TOKENS = 1536
+_QUICKEST = kernel_spec("router.pick.PickExperts", run=4, loads=16, one_token=True)
+_EIGHT, _TWELVE = (kernel_spec("router.pick.PickExperts", run=run, loads=2, one_token=False) for run in (8, 12))
+_LOGITS_RATE = 1.3e6  # bytes of partial logits that are written and read again in a microsecond
 
 
 class RouterPlan(NamedTuple):
-    product: Plan
+    product: Plan | None  # None is `FewLogits`
     parts: int
     k_tiles: int  # of each part
 
 
 def router_kernels(arch: str) -> set[KernelSpec]:
     wgmma = Gpu(arch, 0).wgmma
-    return {tiling.spec(wgmma, fp8=False) for tiling in (_HOPPER if wgmma else PORTABLE)} | {_QUICKEST, _EIGHT, _TWELVE}
+    products = {tiling.spec(wgmma, fp8=False) for tiling in (_HOPPER if wgmma else PORTABLE)}
+    return products | {_FEW_LOGITS, _QUICKEST, _EIGHT, _TWELVE}
 
 
 def run_router(
@@ -58,10 +67,14 @@ def run_router(
         "table": ids.new_empty((0, 1)) if table is None else _words(table),
         "token_ids": ids.new_empty((0, 1)) if token_ids is None else _words(token_ids),
     }
-    operands = Operands(aligned_rows(x), None, gate)
-    launch_product(plan.product, operands, logits, outputs=experts, k_tiles=plan.k_tiles, group_step=(0, plan.k_tiles))
+    x, gate = aligned_rows(x), aligned_rows(gate)
+    if plan.product is None:
+        jit.launch(_FEW_LOGITS, x.device, Overlap(writes=[logits]), x=x, gate=gate, logits=logits)
+    else:
+        operands, k_tiles = Operands(x, None, gate), plan.k_tiles
+        launch_product(plan.product, operands, logits, outputs=experts, k_tiles=k_tiles, group_step=(0, k_tiles))
     jit.launch(
-        _QUICKEST if tokens <= _FEW_TOKENS else _EIGHT if experts <= 32 * 8 else _TWELVE,
+        _QUICKEST if tokens < _MANY_TOKENS else _EIGHT if experts <= 32 * 8 else _TWELVE,
         x.device,
         Overlap(reads_early=list(early.values())),
         logits=logits,
@@ -75,31 +88,35 @@ def run_router(
 
 @functools.lru_cache(maxsize=4096)
 def choose(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> RouterPlan:
+    if tokens <= _MAX_FEW_TOKENS:
+        return RouterPlan(None, -(-hidden // FEW_PART), 2 * FEW_PART // K_TILE_BYTES)
     return min(candidates(gpu, wgmma, tokens, experts, hidden), key=lambda each: each[0])[1]
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_invariant(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> RouterPlan:
-    """The parts decide a logit's bits, and the tile does not. So take the longest parts that suit decoding too."""
+    """The parts decide a logit's bits, and the tile does not. Decoding would like more, and prefill fewer."""
     found = list(candidates(gpu, wgmma, tokens, experts, hidden))
-    lengths = {plan.k_tiles for _, plan in found}
-    k_tiles = max((length for length in lengths if length <= _INVARIANT_K_TILES), default=min(lengths))
-    return min((each for each in found if each[1].k_tiles == k_tiles), key=lambda each: each[0])[1]
+    parts = max(plan.parts for _, plan in found if plan.parts <= _INVARIANT_PARTS)
+    return min((each for each in found if each[1].parts == parts), key=lambda each: each[0])[1]
 
 
 def candidates(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> Iterator[tuple[float, RouterPlan]]:
-    """Each with an estimate of its microseconds. The product takes the parts of K as its groups."""
+    """The tiled plans, each with an estimate of its microseconds. The product takes the parts of K as its groups."""
     all_k_tiles = -(-2 * hidden // K_TILE_BYTES)
     for tiling in _HOPPER if wgmma else PORTABLE:
         sharers = 2 if tiling.multicast else 1
         across = -(-experts // (tiling.rows * sharers)) * sharers
+        k_tile = k_tile_time(tiling, tokens)
+        if tiling.multicast and across * tiling.rows - experts > tiling.rows // 2:
+            k_tile *= 2  # TMA is slow over weight rows past the end, and the cluster waits for it
         for k_tiles in sorted({-(-all_k_tiles // parts) for parts in _PARTS}, reverse=True):
             parts = -(-all_k_tiles // k_tiles)
             blocks = -(-tokens // tiling.tokens) * across * parts
             per_sm = -(-blocks // gpu.sms)
-            time = per_sm * k_tiles * k_tile_time(tiling, tokens) + 4 * tokens * parts * experts / _LOGITS_RATE
+            time = per_sm * k_tiles * k_tile + 4 * tokens * parts * experts / _LOGITS_RATE
             product = Plan(tiling.spec(wgmma, fp8=False), blocks, 1, 0, early_k_tiles(across * parts * tiling.rows))
-            if per_sm < tiling.blocks_per_sm and tokens > SKINNY_TOKENS:
+            if per_sm < tiling.blocks_per_sm and k_tiles > 8:
                 time *= 1.5  # some blocks start early, and pair up on the SMs that are idle then
             yield time + 1.5 * -(-per_sm // tiling.blocks_per_sm), RouterPlan(product, parts, k_tiles)
 

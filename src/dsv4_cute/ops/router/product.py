@@ -6,15 +6,24 @@ import torch
 
 from dsv4_cute import jit
 from dsv4_cute.checks import check_tensor
-from dsv4_cute.jit import Gpu
+from dsv4_cute.jit import Gpu, KernelSpec
+from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES
 from dsv4_cute.kernels.router.geometry import VECTOR
 from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.invariance import times_transposed
 from dsv4_cute.ops.common.rows import check_matrix_size
 from dsv4_cute.ops.linear.launch import Operands, aligned_rows, launch_product
-from dsv4_cute.ops.router.launch import RouterPlan, candidates
+from dsv4_cute.ops.linear.plans import Plan, early_k_tiles, fits_resident, resident_bf16_spec
+from dsv4_cute.ops.router.launch import candidates
 
 _MAX_AXIS = 2**28  # the kernel counts a row's bytes in 32 bits
+_RESIDENT_TILE = 32  # weight rows
+_RESIDENT = resident_bf16_spec(_RESIDENT_TILE)
+
+
+def product_kernels(arch: str) -> set[KernelSpec]:
+    """Beyond the router's."""
+    return {_RESIDENT} if jit.uses_wgmma(arch) else set()
 
 
 def invariant_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -38,13 +47,15 @@ def _product(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
     if x.is_cpu:
         out.copy_(times_transposed(x.float(), weight.float()))
     elif len(x):
-        gpu = jit.gpu_of(x.device)
-        plan, _, k_tiles = _unsplit_plan(gpu, gpu.wgmma, len(x), *weight.shape)
+        gpu, k_tiles = jit.gpu_of(x.device), -(-2 * x.shape[1] // K_TILE_BYTES)
+        plan = _unsplit_plan(gpu, gpu.wgmma, len(x), len(weight), k_tiles)
         operands = Operands(aligned_rows(x), None, weight)
         launch_product(plan, operands, out[:, None], outputs=len(weight), k_tiles=k_tiles, group_step=(0, k_tiles))
 
 
 @functools.lru_cache(maxsize=4096)
-def _unsplit_plan(gpu: Gpu, wgmma: bool, tokens: int, outputs: int, columns: int) -> RouterPlan:
-    whole = (each for each in candidates(gpu, wgmma, tokens, outputs, columns) if each[1].parts == 1)
-    return min(whole, key=lambda each: each[0])[1]
+def _unsplit_plan(gpu: Gpu, wgmma: bool, tokens: int, outputs: int, k_tiles: int) -> Plan:
+    if wgmma and fits_resident(tokens, k_tiles):
+        return Plan(_RESIDENT, -(-outputs // _RESIDENT_TILE), 1, 0, early_k_tiles(outputs))
+    found = candidates(gpu, wgmma, tokens, outputs, k_tiles * K_TILE_BYTES // 2)
+    return min((time, plan.product) for time, plan in found if plan.product and plan.parts == 1)[1]

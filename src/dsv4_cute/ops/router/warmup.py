@@ -10,10 +10,11 @@ from dsv4_cute.ops.common.model import Manifest
 from dsv4_cute.ops.common.warmup import BF16, BOTH, Inputs, Target, Workload, forms
 from dsv4_cute.ops.router.api import route_tokens
 from dsv4_cute.ops.router.launch import router_kernels
+from dsv4_cute.ops.router.product import invariant_product, product_kernels
 
 
 def kernels(model: Manifest, target: Target) -> set[KernelSpec]:
-    return router_kernels(target.arch) if model.router else set()
+    return router_kernels(target.arch) | product_kernels(target.arch) if model.router else set()
 
 
 def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
@@ -21,6 +22,11 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
         yield from forms(model, _route_tokens, 1e-4, experts=(model.router.count,), batch=(1,), hashed=BOTH)
         # The wide tiles are for thousands of tokens.
         yield from forms(model, _route_tokens, 1e-4, experts=(256, 384), batch=(8,), hashed=(False,))
+        yield from forms(model, _invariant_product, 1e-4)
+
+
+def _invariant_product(model: Manifest, inputs: Inputs, tokens: int) -> Any:
+    return invariant_product(inputs.normal(tokens, 1024), inputs.normal(256, 1024))
 
 
 def _route_tokens(model: Manifest, inputs: Inputs, tokens: int, experts: int, batch: int, hashed: bool) -> Any:
