@@ -151,6 +151,8 @@ def _cuda_module(gpu: Gpu, values: _ValuesAreZeros) -> dict[str, Any]:
         major=major,
         minor=minor,
         multi_processor_count=gpu.sms,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
         total_memory=_MEMORY_BYTES,
         L2_cache_size=50 << 20,
     )

@@ -90,7 +90,7 @@ class GroupedGemmBase:
         self.kernel(atom, inputs, output, zero_tail).launch(
             grid=(blocks, 1, 1),
             block=(128 * t.warpgroups + 128, 1, 1),
-            cluster=(t.cluster, 1, 1) if t.cluster > 1 else None,
+            cluster=(2 if t.paired else t.cluster, 1, 1) if t.paired or t.cluster > 1 else None,
             smem=t.shared_bytes,
             stream=stream,
             min_blocks_per_mp=1,
@@ -112,7 +112,7 @@ class GroupedGemmBase:
         if warp == 4 * t.warpgroups:
             cpasync.prefetch_descriptor(atom)
         cute.arch.mbarrier_init_fence()
-        if cutlass.const_expr(t.cluster > 1):
+        if cutlass.const_expr(t.paired or t.cluster > 1):
             cute.arch.cluster_arrive()
             cute.arch.cluster_wait()
         else:
@@ -151,6 +151,9 @@ class GroupedGemmBase:
         rows, slabs = self.next_tile(count)
         while rows > 0:
             accumulators.fill(0.0)
+            if cutlass.const_expr(t.paired):
+                first, end = self.stages.k_range(slabs, k_tiles)
+                all_stages, my_stages = divide_up(end - first, t.splits), divide_up(end - first - split, t.splits)
             busy_stages = my_stages if slab < slabs else Int32(0)
             if busy_stages > 0:
                 self.multiply_at_width(t.widths, rows, accumulators, count, busy_stages, slab, split)
@@ -223,10 +226,13 @@ class GroupedGemmBase:
 
     def decode(self, codes: list[Any], levels: list[Any], first: int, count: int) -> list[Any]:
         """The A registers of `count` of a unit's MMAs, from `first` on. Four MMAs span a panel."""
-        registers = []
+        registers, dot_products = [], self.tiling.dot_products
         for i in range(first, first + count):
             if self.tiling.fp8:
-                gate, up = (decode_to_fp8(codes[2 * i + row], fp8_level(levels[0], i, row)) for row in (0, 1))
+                gate, up = (
+                    decode_to_fp8(codes[2 * i + row], fp8_level(levels[0], i, row, dot_products), False, dot_products)
+                    for row in (0, 1)
+                )
                 registers += [gate[0], up[0], gate[1], up[1]]
             else:
                 block = i * len(levels) // 4

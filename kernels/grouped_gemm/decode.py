@@ -34,12 +34,13 @@ def decode_to_bf16(codes: Any, scales: Any) -> list[Any]:
     ]
 
 
-def fp8_level(levels: Any, block: int, row: int) -> Any:
+def fp8_level(levels: Any, block: int, row: int, dot_products: bool = False) -> Any:
     """From a word with a byte for each block: the gate row's level is its low half, and the up row's its high half."""
-    return pure(f"prmt.b32 $0, $1, 0, {0x4440 + block};", Int32, (levels >> 4 * row) & 0x0F0F0F0F)
+    pick = f"dp4a.u32.u32 $0, $1, {1 << 8 * block}, 0;" if dot_products else f"prmt.b32 $0, $1, 0, {0x4440 + block};"
+    return pure(pick, Int32, (levels >> 4 * row) & 0x0F0F0F0F)
 
 
-def decode_to_fp8(codes: Any, level: Any, e5m2: bool = False) -> list[Any]:
+def decode_to_fp8(codes: Any, level: Any, e5m2: bool = False, dot_products: bool = False) -> list[Any]:
     """Eight codes of one block as two registers of E4M3, or of E5M2, in which the code 0.5 is 2^(level - 6)."""
     # A table of the eight magnitudes, a byte each, counted in half binades: a factor of 2 adds 2, and of 1.5 adds 1.
     unit, lowest = (2, 18) if e5m2 else (4, 2)
@@ -47,4 +48,6 @@ def decode_to_fp8(codes: Any, level: Any, e5m2: bool = False) -> list[Any]:
     table = [level * (2 * unit * ones) + (lowest * ones + k_tiles) * unit for ones, k_tiles in halves]
     selectors = codes & 0x77777777
     text = "{.reg .b32 m; prmt.b32 m, $1, $2, $3; lop3.b32 $0, $4, 0x80808080, m, 0xEA;}"
-    return [pure(text, Int32, *table, selectors, codes), pure(text, Int32, *table, selectors >> 16, codes * 16)]
+    first = pure(text, Int32, *table, selectors, codes)
+    upper = pure("dp2a.lo.u32.u32 $0, $1, 0x0100, 0;", Int32, selectors) if dot_products else selectors >> 16
+    return [first, pure(text, Int32, *table, upper, codes * 16)]

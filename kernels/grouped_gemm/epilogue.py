@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.ptx.barriers import send_word
@@ -19,7 +19,7 @@ from dsv4_cute.kernels.common.ptx.global_memory import store_global
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_matrices_transposed, store_shared
 from dsv4_cute.kernels.common.swiglu import Activation, swiglu
 from dsv4_cute.kernels.grouped_gemm.layout import FACTOR_BYTES, GAIN, SLAB_COLUMNS
-from dsv4_cute.kernels.grouped_gemm.stages import CONSUMERS_BARRIER, WARPGROUP_BARRIERS, Stages, Tile
+from dsv4_cute.kernels.grouped_gemm.stages import CONSUMERS_BARRIER, SHARED_TILE, WARPGROUP_BARRIERS, Stages, Tile
 from dsv4_cute.kernels.grouped_gemm.tiling import GROUP_SLABS, MAXIMA_BYTES, ROUND, SHEET_BYTES
 
 
@@ -54,7 +54,12 @@ class Epilogue:
         tile, data = self.stages.read_header(stage), self.stages.data(stage)
         if cutlass.const_expr(t.splits > 1):
             self._add_splits(accumulators, data, slab, split)
-        if split == 0:
+        has_totals = split == 0
+        if cutlass.const_expr(t.paired):
+            if has_totals & (tile.slabs == SHARED_TILE):
+                has_totals = cute.arch.block_idx()[0] & 1 == 0
+                self._add_partner(accumulators, has_totals)
+        if has_totals:
             if cutlass.const_expr(not t.group_scales):
                 if out.has_row_factors != 0:
                     self._scale_tokens(accumulators, data + t.row_factors_at)
@@ -83,6 +88,21 @@ class Epilogue:
                     values = load_shared(mine + other * split_bytes + i * 2048, 4, Float32)
                     for j in cutlass.range_constexpr(4):
                         accumulators[4 * i + j] += values[j]
+
+    @cute.jit
+    def _add_partner(self, accumulators: cute.Tensor, is_first: Boolean) -> None:
+        """The second block of a pair sends its sums to the first. That happens at most once in a launch."""
+        thread, barrier = cute.arch.thread_idx()[0] & 127, self.stages.partner_full()
+        places = [self.stages.partner_sums() + 4 * (128 * i + thread) for i in range(self.tiling.width // 2)]
+        if is_first:
+            if thread == 0:
+                cute.arch.mbarrier_arrive_and_expect_tx(barrier, self.tiling.partner_sums_bytes)
+            cute.arch.mbarrier_wait(barrier, 0)
+            for i in cutlass.range_constexpr(len(places)):
+                accumulators[i] += load_shared(places[i], 1, Float32)[0]
+        else:
+            for i in cutlass.range_constexpr(len(places)):
+                send_word(places[i], accumulators[i], barrier.toint(), 0)
 
     def _scale_tokens(self, accumulators: cute.Tensor, row_factors: Int32) -> None:
         """Factors past the tile's last row are stale, and reach only tokens that are not stored."""

@@ -23,7 +23,7 @@ from dsv4_cute.kernels.common.ptx.shared_memory import store_shared
 from dsv4_cute.kernels.grouped_gemm.layout import FACTOR_BYTES
 from dsv4_cute.kernels.grouped_gemm.row_loader import RowLoader, Rows
 from dsv4_cute.kernels.grouped_gemm.schedule import Offsets, Survey, copy_ends, locate, survey
-from dsv4_cute.kernels.grouped_gemm.stages import PRODUCERS_BARRIER, Stages, Tile
+from dsv4_cute.kernels.grouped_gemm.stages import PRODUCERS_BARRIER, SHARED_TILE, Stages, Tile
 from dsv4_cute.kernels.grouped_gemm.tiling import PANEL_BYTES, SCALE_K_TILES
 
 _EARLY_STAGES = 6  # about what memory can deliver between two kernels
@@ -49,7 +49,7 @@ class Waves(NamedTuple):
     """How the tiles are dealt to the *workers*, which are clusters, or blocks where the plan has none.
 
     A last wave that would leave most workers idle is cut finer: each of its tiles becomes 2^`halvings` items of fewer
-    slabs. Every other item is a whole tile.
+    slabs, or in a paired plan of less K. Every other item is a whole tile.
     """
 
     workers: Int32
@@ -116,6 +116,8 @@ class Producer:
         if not t.quantize_out:  # an FP8 group of the result needs all its slabs together
             for i in range(1, math.gcd(t.warpgroups // t.splits, 4).bit_length()):
                 halvings += Int32((tiles - whole_tiles) << i <= workers)
+        if t.paired:
+            halvings = Int32((2 * (tiles - whole_tiles) <= workers) & (inputs.weights.shape[2] > t.splits))
         items = whole_tiles + ((tiles - whole_tiles) << halvings)
         return Waves(workers, worker, columns, whole_tiles, halvings, items)
 
@@ -131,21 +133,26 @@ class Producer:
             self.stages.ends(), inputs.offsets, found, index, waves.columns, t.widths
         )
         first_slab = column * (t.slabs * t.cluster) + skipped
-        tile = Tile(first_row, rows, first_slab, cutlass.max(cutlass.min(share, slabs - first_slab), 0))
+        own_slabs = cutlass.max(cutlass.min(share, slabs - first_slab), 0)
+        if cutlass.const_expr(t.paired):  # its one slab was halved to none
+            own_slabs = Int32(cutlass.select_(share == 0, Int32(SHARED_TILE), own_slabs))
+        tile = Tile(first_row, rows, first_slab, own_slabs)
         return Work(tile, expert * slabs + first_slab, row_tiles - 1)
 
     @cute.jit
     def prefetch_weights(self, inputs: Inputs, work: Work, role: Role) -> None:
         t = self.tiling
         if (role.slab < work.tile.slabs) & (role.split == 0):
-            nbytes = min(_EARLY_STAGES * t.splits, inputs.weights.shape[2]) * t.unit_bytes
-            prefetch_bulk(self._slab_address(inputs, work.slab_index + role.slab), nbytes)
+            first, end = self.stages.k_range(work.tile.slabs, inputs.weights.shape[2])
+            nbytes = min(_EARLY_STAGES * t.splits, end - first) * t.unit_bytes
+            prefetch_bulk(self._slab_address(inputs, work.slab_index + role.slab) + first * t.unit_bytes, nbytes)
 
     @cute.jit
     def load_tile(self, atom: cute.CopyAtom, inputs: Inputs, work: Work, role: Role, count: Int32) -> Int32:
         """Fill the tile's stages. Returns the pipeline's count after them."""
         t, tile, rows = self.tiling, work.tile, inputs.rows
-        k_tiles, sharers = inputs.weights.shape[2], 4 // t.splits  # so many warps share a k-tile's rows
+        first, end = self.stages.k_range(tile.slabs, inputs.weights.shape[2])
+        sharers = 4 // t.splits  # so many warps share a k-tile's rows
         boxes = divide_up(tile.rows, t.box_rows)
         if rows.sources != 0:
             boxes = Int32(0)
@@ -154,17 +161,17 @@ class Producer:
         box_bytes = t.panels_per_k_tile * t.box_rows * PANEL_BYTES
         nbytes = divide_up(boxes - role.slab, sharers) * box_bytes + unit_bytes
         nbytes, unit_bytes, boxes = [uniform(value) for value in (nbytes, unit_bytes, boxes)]
-        source = self._slab_address(inputs, work.slab_index + role.slab) + role.split * t.unit_bytes
+        source = self._slab_address(inputs, work.slab_index + role.slab) + (first + role.split) * t.unit_bytes
         # Weights that are read once must not push the rows, the offsets and this code out of L2.
         policy = cache_policy(keep=work.reused)
 
         stage, phase = self.stages.place(count)
         self.stages.wait_empty(stage, phase)
         self.stages.write_header(stage, tile, role.warp)
-        for k_tile in cutlass.range(role.split, k_tiles + role.split, t.splits, unroll=1):
+        for k_tile in cutlass.range(first + role.split, end + role.split, t.splits, unroll=1):
             data, full = self.stages.data(stage), self.stages.full(stage)
             panels = data + role.split * (t.panels_per_k_tile * t.panel_bytes)
-            if t.splits == 1 or k_tile < k_tiles:  # the last stage may lack the later splits
+            if t.splits == 1 or k_tile < end:  # the last stage may lack the later splits
                 if unit_bytes > 0:
                     copy_bulk(data + t.units_at + role.warp * t.unit_bytes, source, t.unit_bytes, full.toint(), policy)
                 for box in cutlass.range(role.slab, boxes, sharers, unroll=1):
@@ -173,21 +180,22 @@ class Producer:
                 if boxes == 0:
                     self.row_loader.gather(rows, tile, role.slab, k_tile, panels, full)
             if cutlass.const_expr(t.group_scales):
-                if (k_tile - role.split) & (SCALE_K_TILES - 1) == 0:
-                    self.row_loader.load_scales(rows, tile, k_tile - role.split, count * t.splits, full)
-            self.stages.publish(stage, nbytes if t.splits == 1 or k_tile < k_tiles else Int32(0))
+                if (k_tile - first - role.split) & (SCALE_K_TILES - 1) == 0:
+                    self.row_loader.load_scales(rows, tile, k_tile - role.split, count * t.splits - first, full)
+            self.stages.publish(stage, nbytes if t.splits == 1 or k_tile < end else Int32(0))
             source += t.splits * t.unit_bytes
             stage, phase = self.stages.advance(stage, phase)
             self.stages.wait_empty(stage, phase)
 
         self.load_epilogue_stage(inputs, work, role, stage, policy)
-        return count + divide_up(k_tiles, t.splits) + 1
+        return count + divide_up(end - first, t.splits) + 1
 
     @cute.jit
     def load_epilogue_stage(self, inputs: Inputs, work: Work, role: Role, stage: Int32, policy: Int64) -> None:
         data, full = self.stages.data(stage), self.stages.full(stage)
         self.stages.write_header(stage, work.tile, role.warp)
-        nbytes = work.tile.slabs * FACTOR_BYTES if role.warp == 0 else Int32(0)
+        slabs = Int32(1) if cutlass.const_expr(self.tiling.paired) else work.tile.slabs
+        nbytes = slabs * FACTOR_BYTES if role.warp == 0 else Int32(0)
         if nbytes > 0:
             source = inputs.factors.iterator.toint() + Int64(work.slab_index) * FACTOR_BYTES
             copy_bulk(data, source, nbytes, full.toint(), policy)

@@ -6,6 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
+from dsv4_cute.kernels.common.integers import divide_up
 from dsv4_cute.kernels.common.pipeline import Pipeline, barrier_at
 from dsv4_cute.kernels.common.ptx.scheduling import uniform
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
@@ -13,6 +14,7 @@ from dsv4_cute.kernels.grouped_gemm.tiling import HEADER_BYTES, Tiling
 
 # Named barriers. The last is the first of one for each consumer warpgroup.
 PRODUCERS_BARRIER, CONSUMERS_BARRIER, WARPGROUP_BARRIERS = 1, 2, 3
+SHARED_TILE = 2  # in a paired plan, the `slabs` of a tile whose K the two blocks share
 
 
 class Tile(NamedTuple):
@@ -44,6 +46,13 @@ class Stages(Pipeline):
     def maxima(self) -> Int32:
         return self._at(self.tiling.maxima_at)
 
+    def partner_full(self) -> cute.Pointer:
+        """A paired plan does not quantize, so it has no other use for this barrier."""
+        return self.maxima_full(0)
+
+    def partner_sums(self) -> Int32:
+        return self._at(self.tiling.partner_sums_at)
+
     def ends(self) -> Int32:
         return self._at(self.tiling.ends_at)
 
@@ -61,6 +70,15 @@ class Stages(Pipeline):
         """FP8 row scales arrive ahead of their stages, in a circular buffer. `serial` is count x splits + split."""
         t = self.tiling
         return self._at(t.row_scales_at + (serial & (t.scale_slots - 1)) * t.scale_slot_bytes)
+
+    def k_range(self, slabs: Int32, k_tiles: Int32) -> tuple[Any, Int32]:
+        """This block's first k-tile of a tile that has `slabs`, and its end. A shared tile is cut between stages."""
+        if not self.tiling.paired:
+            return 0, k_tiles
+        cut = divide_up(k_tiles, 2 * self.tiling.splits) * self.tiling.splits
+        is_shared, is_second = slabs == SHARED_TILE, cute.arch.block_idx()[0] & 1 == 1
+        first = Int32(cutlass.select_(is_shared & is_second, cut, Int32(0)))
+        return first, Int32(cutlass.select_(is_shared & ~is_second, cut, k_tiles))
 
     @cute.jit
     def write_header(self, stage: Int32, tile: Tile, warp: Int32) -> None:

@@ -36,6 +36,8 @@ class Tiling:
     shared_kib: int
     quantize_out: bool = False  # the SwiGLU epilogue writes E4M3 and a scale for each 128
     row_scale: bool = False  # FP8 rows have one scale each, which waits for the epilogue
+    paired: bool = False  # in a thin last wave, a cluster's two blocks share a tile's K. For tiles of one slab
+    dot_products: bool = False  # FP8 decoding picks bytes with them, which spares the pipe of logic and shifts
 
     @property
     def fp8(self) -> bool:
@@ -112,7 +114,7 @@ class Tiling:
         return _round_up(self.used_stage_bytes, 1024)
 
     # After the stages: FP8 row scales, headers, a cluster's FP8 maxima, the experts' end rows, the rows of x that the
-    # producer is gathering, the number of live rows, and the barriers.
+    # producer is gathering, the number of live rows, the sums from a paired block, and the barriers.
 
     @property
     def scale_slots(self) -> int:
@@ -126,6 +128,7 @@ class Tiling:
     @property
     def stages(self) -> int:
         fixed = self.scale_slots * self.scale_slot_bytes + 2 * MAXIMA_BYTES + 4 * MAX_EXPERTS + self.sources_bytes + 32
+        fixed += self.partner_sums_bytes
         room = self.shared_kib * 1024 - fixed + self.stage_bytes - self.used_stage_bytes
         return min(self.max_stages, room // (self.stage_bytes + HEADER_BYTES + 16))
 
@@ -158,8 +161,16 @@ class Tiling:
         return self.sources_at + self.sources_bytes
 
     @property
-    def barriers_at(self) -> int:
+    def partner_sums_at(self) -> int:
         return self.live_rows_at + 16
+
+    @property
+    def partner_sums_bytes(self) -> int:
+        return 64 * self.width * 4 if self.paired else 0
+
+    @property
+    def barriers_at(self) -> int:
+        return self.partner_sums_at + self.partner_sums_bytes
 
     @property
     def shared_bytes(self) -> int:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dsv4_cute import Fp8Tensor, SwiGLU, jit, quantize_fp8, run_grouped_gemm
+from dsv4_cute.formats.packed import LAYOUTS
 from dsv4_cute.jit import Gpu, occupancy
 from dsv4_cute.jit.runtime import recording
 from dsv4_cute.kernels.grouped_gemm.tiling import SCALE_K_TILES
@@ -36,7 +37,9 @@ def test_every_width_of_every_plan(cuda, plan, mode, n, k):
         assert_rows_close(y, exact_gemm(mode, x, weights, EVERY_WIDTH, bias, swiglu), error_bound(mode, swiglu))
 
 
-@pytest.mark.parametrize(("mode", "loop", "name"), [plan for plan in EVERY_PLAN if "fp8" in plan[0]])
+@pytest.mark.parametrize(
+    ("mode", "loop", "name"), [plan for plan in EVERY_PLAN if "fp8" in plan[0] and plan[2] != "paired"]
+)
 @pytest.mark.parametrize("n", [64, 576, 1024])
 def test_the_quantizing_epilogue_equals_quantizing_afterwards(cuda, plan, mode, n):
     packed, ends = pack(mode, random_fp4("mxfp4", (len(EVERY_WIDTH), n, 672), cuda)), ends_of(EVERY_WIDTH, cuda)
@@ -65,6 +68,19 @@ def test_gathering_gives_the_bits_of_sorted_rows(cuda, plan, mode, k):
     assert expected.isfinite().all()
     assert_same_bits(gathered, expected)
     guards.check()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("n", "k"), [(64, 640), (400, 1184), (3072, 3200)])
+def test_two_blocks_share_the_tiles_of_a_thin_last_wave(cuda, mode, n, k):
+    """With 132 SMs the first two are one thin wave, and the last is a full wave and 12 tiles."""
+    counts = [1, 0, 16, 9]
+    weights, bias = random_fp4(mode, (4, n, k), cuda), torch.randn(4, n, device=cuda)
+    packed, x = pack(mode, weights, bias), torch.randn(sum(counts), k, device=cuda).bfloat16()
+    for swiglu in None, SwiGLU(10.0):
+        with forced_plan("wgmma", "paired"):
+            y = run_grouped_gemm(x, packed, ends_of(counts, cuda), swiglu=swiglu)
+        assert_rows_close(y, exact_gemm(mode, x, weights, counts, bias, swiglu), error_bound(mode, swiglu))
 
 
 @pytest.mark.no_dry_run
@@ -107,20 +123,39 @@ def test_plans_fit_their_chip(arch, mode, quantize_out):
 
 @pytest.mark.parametrize(
     ("experts", "rows_each", "name"),
-    [(48, 2, "split_k"), (48, 16, "n32"), (48, 64, "n96"), (48, 100, "n144"), (48, 192, "n256"), (1, 128, "n256")],
+    [
+        *[(6, 3, "paired"), (4, 3, "split_k"), (48, 2, "split_k"), (48, 16, "n32"), (48, 64, "n96")],
+        *[(48, 100, "n144"), (48, 128, "n144"), (48, 192, "n256"), (1, 128, "n256")],
+    ],
 )
 def test_the_load_picks_the_plan(experts, rows_each, name):
     spec, _ = plans.choose_plan(Gpu("sm_90a", 132), True, plans.Form("nvfp4"), experts, 96, 56, experts * rows_each)
     assert spec == plans_of("nvfp4", wgmma=True)[name].spec
 
 
+@pytest.mark.parametrize(("rows_each", "name"), [(2, "split_k"), (16, "n32")])
+def test_h200_gets_deeper_fp8_plans_than_h100(rows_each, name):
+    for rate, expected in (3.35e12, name), (4.8e12, f"deep_{name}"):
+        plan = plans.choose_plan(Gpu("sm_90a", 132, rate), True, plans.Form("mxfp4_fp8"), 48, 96, 56, 48 * rows_each)
+        assert plan == plans_of("mxfp4-fp8", wgmma=True)[expected]
+
+
+@pytest.mark.no_dry_run
+def test_the_cards_memory_rate_is_near_that_of_its_data_sheet(cuda):
+    if "H100 80GB HBM3" not in (name := torch.cuda.get_device_name(cuda)) and name != "NVIDIA H200":
+        pytest.skip("another card")
+    assert jit.gpu_of(cuda).memory_rate == pytest.approx(4.8e12 if "H200" in name else 3.35e12, rel=0.03)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_chosen_plan_is_one_that_warm_up_builds(arch):
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8"])
+def test_every_chosen_plan_is_one_that_warm_up_builds(arch, mode):
+    form = plans.Form(LAYOUTS[MODES[mode]])
     chosen = {
-        plans.choose_plan(Gpu(arch, sms), jit.uses_wgmma(arch), plans.Form("nvfp4"), experts, slabs, 32, rows)[0]
+        plans.choose_plan(Gpu(arch, sms, 3.35e12), jit.uses_wgmma(arch), form, experts, slabs, 32, rows)[0]
         for sms in (16, 132)
         for experts in (1, 48, 384)
         for slabs in (1, 12, 96)
         for rows in (0, 1, 6, 40, 100, 1000, 5000, 10**6)
     }
-    assert chosen == gemm_kernels(arch, "nvfp4", "bf16")
+    assert chosen == gemm_kernels(arch, *MODES[mode])

@@ -19,9 +19,11 @@ def gpus(monkeypatch, nothing_loaded, stand_in_compiler):
     state = SimpleNamespace(current=0, launches=[], loads=[])
     cards = [("H100", 9, 0), ("RTX 5090", 12, 0), ("A100", 8, 0)]
 
+    memory = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+
     def properties(device):
         name, major, minor = cards[device.index]
-        return SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=100)
+        return SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=100, **memory)
 
     @contextlib.contextmanager
     def on_device(device):

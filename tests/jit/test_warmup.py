@@ -16,7 +16,7 @@ from dsv4_cute.warming.manifest import read_manifest
 from dsv4_cute.warming.self_check import Comparer, plan_trials, row_error
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-H100, H100_PCIE = Gpu("sm_90a", 132), Gpu("sm_90a", 114)
+H100, H100_PCIE, H200 = Gpu("sm_90a", 132), Gpu("sm_90a", 114), Gpu("sm_90a", 132, 4.8e12)
 B200, RTX = Gpu("sm_100a", 148), Gpu("sm_120a", 188)
 TOKEN_COUNTS = (1, 3, 17, 127, 129, 1000, 4097, 8191, 8192)
 
@@ -55,10 +55,11 @@ def test_the_workloads_call_every_operation():
     assert operations <= {workload.operation for workload in workloads(read_manifest("v4-pro"))}
 
 
-@pytest.mark.parametrize("gpu", [H100, RTX])
-def test_the_self_check_reaches_every_listed_kernel(gpu):
+@pytest.mark.parametrize("gpus", [(H100, H200), (RTX,)], ids=["hopper", "rtx"])
+def test_the_self_check_reaches_every_listed_kernel(gpus):
     model = read_manifest("v4-pro")
-    assert set().union(*(trial.kernels for trial in plan_trials(model, gpu))) == model_kernels(model, gpu.arch)
+    reached = set().union(*(trial.kernels for gpu in gpus for trial in plan_trials(model, gpu)))
+    assert reached == model_kernels(model, gpus[0].arch)
 
 
 @pytest.mark.parametrize(("format", "compute"), [("nvfp4", "bf16"), ("mxfp4", "fp8")])

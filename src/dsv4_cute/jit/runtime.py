@@ -75,7 +75,8 @@ def _real_gpu(device: torch.device) -> Gpu:
             f"{properties.name} (compute capability {properties.major}.{properties.minor}) is not supported: "
             f"dsv4_cute runs on {', '.join(ARCHS.values())}"
         )
-    return Gpu(arch, properties.multi_processor_count)
+    transfers = 2000 * properties.memory_clock_rate  # two for each tick of a clock that is given in kHz
+    return Gpu(arch, properties.multi_processor_count, transfers * properties.memory_bus_width / 8)
 
 
 def current_gpu() -> torch.device | None:

@@ -85,6 +85,7 @@ class Gpu(NamedTuple):
 
     arch: str
     sms: int
+    memory_rate: float = 0  # the peak, in bytes a second
 
     @property
     def shared_bytes(self) -> int:

@@ -45,7 +45,7 @@ def launch_gemm(
     row_scale = weights.compute == "fp8_fast" and row_scales is not None and row_scales.shape[1] == 1
     form = _FORMS[weights._layout, out_scales is not None, row_scale]
     spec, tiling = plans.choose_plan(gpu, gpu.wgmma, form, experts, slabs, k_tiles, expected_rows, is_batch_invariant())
-    blocks = gpu.sms  # as many as run at once
+    blocks = gpu.sms & -2 if tiling.paired else gpu.sms  # as many as run at once
     if out_scales is not None and tiling.cluster > 1:
         blocks = max(1, resident_clusters(device, tiling.cluster)) * tiling.cluster
     end_words, words_each_end = offset_words(ends, weights)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from dsv4_cute.jit import Gpu, KernelSpec, kernel_spec
 from dsv4_cute.kernels.grouped_gemm.tiling import Tiling
 
+_FAST_MEMORY = 32e9  # bytes a second for each SM. H100 has 25e9, and H200 36e9
+
 
 class Form(NamedTuple):
     """What a GEMM multiplies and writes. These are settings of `Tiling`, which explains them."""
@@ -29,9 +31,9 @@ def _eights(last: int) -> tuple[int, ...]:
 
 
 def _shapes(form: Form, wgmma: bool) -> dict[str, dict[str, Any]]:
-    """The plans, by rising load, as arguments of `Tiling`. Each but the first is named for its widest tile.
+    """The plans, as arguments of `Tiling`. Those that do not split K are named for their widest tile, and rise in that.
 
-    Past 4 or 5 stages in flight, memory gets slower.
+    Past 4 or 5 stages in flight, H100's memory gets slower.
     """
     fp8 = form.layout == "mxfp4_fp8"
     group_scales = fp8 and not form.row_scale  # their partial sums take registers
@@ -44,6 +46,12 @@ def _shapes(form: Form, wgmma: bool) -> dict[str, dict[str, Any]]:
     if not wgmma:
         shapes["n32"]["warpgroups"] = 2 if fp8 else 4  # FP8 on mma.sync needs more registers than four can have
         return shapes | {"n64": {"slabs": 4, "warpgroups": 2, "widths": (16, 32, 48, 64)}}
+    if not form.quantize_out:  # whose clusters have another job
+        shapes["paired"] = shapes["split_k"] | {"paired": True}
+    if group_scales:  # for fast memory, which needs more in flight, and which their decoding barely keeps up with
+        shapes |= {
+            f"deep_{name}": shapes[name] | {"max_stages": 9, "dot_products": True} for name in ("split_k", "n32")
+        }
     shapes["n96"] = {"slabs": 4, "warpgroups": 2 if group_scales else 4, "widths": _eights(96)}
     if not group_scales:
         width = 160 if fp8 else 144
@@ -73,16 +81,22 @@ def choose_plan(
     gpu: Gpu, wgmma: bool, form: Form, experts: int, slabs: int, k_tiles: int, rows: int, invariant: bool = False
 ) -> Plan:
     """For about `rows` live rows. `invariant` keeps to the plans that do not split K, which all give the same bits."""
-    split_k, *others = plans_for(form, gpu.shared_bytes, wgmma).values()
+    plans = plans_for(form, gpu.shared_bytes, wgmma)
+    prefix = "deep_" if gpu.memory_rate > _FAST_MEMORY * gpu.sms else ""
+    plans = {name: plans.get(prefix + name, plan) for name, plan in plans.items() if not name.startswith("deep_")}
+    split_k, others = plans["split_k"], [plan for plan in plans.values() if plan.tiling.splits == 1]
     busy_experts = max(1, min(experts, rows))
     rows_each = rows / busy_experts
+    split_tiles = busy_experts * slabs
     may_split, is_brief = k_tiles >= 8 and not invariant, k_tiles <= 32 and rows_each <= 2
-    if may_split and is_brief and form.layout != "mxfp4_fp8" and busy_experts * slabs <= 3 * gpu.sms:
+    if may_split and is_brief and form.layout != "mxfp4_fp8" and split_tiles <= 3 * gpu.sms:
         return brief_plan(form.layout, gpu.shared_bytes)
-    if may_split and rows_each <= (split_k.tiling.width if busy_experts * slabs < 8 * gpu.sms else 4):
-        return split_k
+    few_waves = split_tiles < 8 * gpu.sms
+    if may_split and rows_each <= (split_k.tiling.width if few_waves else 4):
+        # Clusters are slower to start, so they pay only where the last wave would leave half of the SMs idle.
+        return plans.get("paired", split_k) if few_waves and 0 < split_tiles % gpu.sms <= gpu.sms // 2 else split_k
     # The narrowest plan that decodes the weights least often, for an expert that is fuller than most.
-    full = rows_each + (1.5 * math.sqrt(rows_each) if experts > 1 else 0)
-    if busy_experts * slabs <= gpu.sms:  # each slab can have a block, unless a warpgroup takes two
+    full = rows_each + (1.25 * math.sqrt(rows_each) if experts > 1 else 0)
+    if split_tiles <= gpu.sms:  # each slab can have a block, unless a warpgroup takes two
         others.sort(key=lambda plan: plan.tiling.slabs_per_warpgroup)
     return min(others, key=lambda plan: math.ceil(full / plan.tiling.width))
