@@ -10,6 +10,7 @@ from dsv4_cute.ops.router.product import invariant_product
 from testkit import attention, indexer
 from testkit.compare import assert_rows_close, assert_same_bits, row_errors
 from testkit.inputs import integers, normal
+from tests.moe.layers import draw, make_layer
 from tests.support.token_cases import CASES, bytes_by_row, small
 
 PORTABLE = [
@@ -51,6 +52,22 @@ def test_any_batch(device, name):
 def test_any_batch_on_the_portable_kernels(cuda, name):
     with jit.portable_kernels():
         assert_invariant(name, cuda)
+
+
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(4096, 256), (7168, 384), (1184, 2208), (32, 32)])
+def test_the_expert_kernels_for_one_token_give_the_bits_of_the_sorted_path(cuda, mode, hidden, intermediate):
+    """They rely on mma.sync rounding as wgmma does, so this tries many sums, with terms of very different sizes."""
+    layer = make_layer(cuda, mode, 9, hidden, intermediate, bias=True)
+    x, ids, weights = draw(layer, 40, top_k=8, everywhere=11)
+    x[20:] *= integers(-12, 2, 20, hidden, device=cuda, dtype=x.dtype).exp2()
+    rows = x, ids, weights, normal(40, hidden, device=cuda)
+
+    def run(x, ids, weights, add):
+        return dc.run_moe(x, layer.experts, ids, weights, add=add / 1024)
+
+    alone = [run(*token) for token in zip(*(each.split(1) for each in rows), strict=True)]
+    assert_same_bits(torch.cat(alone), run(*rows))
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 300])

@@ -12,7 +12,8 @@ from testkit.compare import assert_rows_close, row_errors
 from testkit.gemm import activate, exact_rows, exact_values, pack
 
 MODES = ["nvfp4", "mxfp4", "mxfp4-fp8", "mxfp4-fp8-fast"]
-EACH_PATH = [2, 7, 21, 131, 259]  # up to 8 tokens are not sorted, or 2 with FP8; past 256 the GEMM may gather them
+# One token has kernels of its own. Up to 8 are not sorted, or 2 with FP8; past 256 the GEMM may gather them.
+EACH_PATH = [1, 2, 7, 21, 131, 259]
 V4 = SwiGLU(10.0)
 BOUND = 1e-2
 # With FP8 the oracle rounds the activations too, and one near a midpoint may go the other way. That is a step of up to

@@ -8,6 +8,7 @@ import torch
 from dsv4_cute import Experts, Mxfp4Tensor, SwiGLU, jit, moe_workspace_bytes, pack_weights, run_moe
 from dsv4_cute.jit.runtime import recording
 from dsv4_cute.ops.moe.launch import moe_kernels
+from dsv4_cute.ops.moe.one_token import plan_one_token
 from dsv4_cute.ops.quantize.reference import quantize_mxfp4
 from testkit.compare import assert_same_bits
 from testkit.gemm import exact_values
@@ -235,7 +236,7 @@ def test_a_tensor_parallel_rank_of_flash(cuda, mode, tokens):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-@pytest.mark.parametrize("tokens", [4, 21])
+@pytest.mark.parametrize("tokens", [1, 4, 21])
 def test_a_graph_keeps_its_memory(cuda, mode, tokens):
     layer = make_layer(cuda, mode)
     x, ids, weights = routed = draw(layer, tokens)
@@ -389,3 +390,16 @@ def test_compiles_to_one_graph(device, mode):
     for tokens in 5, 9:  # the second call makes the token count symbolic
         routed = draw(layer, tokens)
         assert_same_bits(compiled(*routed), twice(*routed))
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+def test_one_tokens_kernels_fit_shared_memory_or_stand_aside(in_order):
+    gpu = jit.Gpu("sm_90a", 132)
+
+    def plan(hidden, intermediate):
+        shapes = (8, intermediate // 32, hidden // 128, 0), (8, hidden // 64, intermediate // 128, 0)
+        return plan_one_token(gpu, "nvfp4", torch.bfloat16, 8, in_order, *shapes)
+
+    assert plan(7168, 3072) and not plan(2**17, 128) and not plan(128, 2**14)
+    for launches in filter(None, (plan(h, i) for h in range(128, 2**17, 4096) for i in range(128, 2**14, 256))):
+        assert all(launch.arguments["shared_bytes"] <= gpu.shared_bytes for launch in launches)

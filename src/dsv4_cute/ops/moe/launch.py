@@ -31,8 +31,8 @@ from dsv4_cute.ops.moe.permute import (
 from dsv4_cute.ops.moe.small_batch import (
     MAX_CHOICES,
     MAX_FP8_TOKENS,
-    is_small_batch,
     launch_small_batch,
+    plan_small_batch,
     small_batch_kernels,
 )
 from dsv4_cute.ops.quantize.api import quantize_nvfp4_kernels
@@ -69,11 +69,9 @@ def launch_moe(
     topk_weights = dense(topk_weights, topk_weights.itemsize)
     add = add if add is None or has_aligned_rows(add) else dense(add)
     (tensors, format, _), slots = x, topk_ids.numel()
-    if format == "plain" and is_small_batch(experts, *topk_ids.shape):
+    if format == "plain" and (plan := plan_small_batch(experts, tensors[0], topk_ids.shape[1], expected_rows)):
         (activations,) = carve([(torch.bfloat16, (slots, experts.intermediate_size))], workspace, out.device)
-        launch_small_batch(
-            tensors[0], experts, topk_ids, topk_weights, expert_map, activations, out, add, expected_rows
-        )
+        launch_small_batch(plan, tensors[0], experts, topk_ids, topk_weights, expert_map, activations, out, add)
         return
     buffers = carve_workspace(experts, slots, workspace)
     if experts.compute == "fp4":

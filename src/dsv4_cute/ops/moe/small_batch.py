@@ -14,6 +14,7 @@ from dsv4_cute.ops.common.invariance import is_batch_invariant
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 from dsv4_cute.ops.common.views import dense, flat, has_aligned_rows
 from dsv4_cute.ops.grouped_gemm.rows import ROW_TYPES
+from dsv4_cute.ops.moe.one_token import Launch, one_token_specs, plan_one_token
 from dsv4_cute.ops.moe.permute import expert_ids
 
 MAX_TOKENS = 8  # the N side of one mma.sync
@@ -21,13 +22,25 @@ MAX_CHOICES = 8  # two for each of a token's four lanes
 MAX_FP8_TOKENS = 2  # each warp quantizes its rows itself, so with more the sorted path is as fast
 
 
-def is_small_batch(experts: Experts, tokens: int, top_k: int) -> bool:
-    """These kernels sum in an order of their own, which also follows the other tokens' experts."""
-    max_tokens = {"bf16": MAX_TOKENS, "fp4": 0}.get(experts.compute, MAX_FP8_TOKENS)
-    return tokens <= max_tokens and top_k <= MAX_CHOICES and not is_batch_invariant()
+def plan_small_batch(experts: Experts, x: torch.Tensor, top_k: int, expected_rows: int) -> tuple[Launch, Launch] | None:
+    """None if the tokens must be sorted."""
+    if len(x) > {"bf16": MAX_TOKENS, "fp4": 0}.get(experts.compute, MAX_FP8_TOKENS) or top_k > MAX_CHOICES:
+        return None
+    gpu, layout, invariant = jit.gpu_of(x.device), experts.down._layout, is_batch_invariant()
+    shapes = experts.gate_up._data.shape, experts.down._data.shape
+    if len(x) == 1 and gpu.wgmma and (plan := plan_one_token(gpu, layout, x.dtype, top_k, invariant, *shapes)):
+        return plan
+    if invariant:  # the other kernels sum in an order of their own, which also follows the other tokens' experts
+        return None
+    blocks, widest = 2 * gpu.sms, _max_tiles(gpu.wgmma, layout, x.dtype)
+    # Narrower strips, where they are so few that each still gets a block of its own.
+    tiles = 1 if expected_rows * shapes[0][1] * 4 <= blocks else widest
+    first = Launch(_spec("GateUp", layout, x.dtype, tiles), {"blocks": blocks})
+    return first, Launch(_spec("Down", layout, x.dtype, widest), {})
 
 
 def launch_small_batch(
+    plan: tuple[Launch, Launch],
     x: torch.Tensor,
     experts: Experts,
     topk_ids: torch.Tensor,
@@ -36,19 +49,14 @@ def launch_small_batch(
     activations: torch.Tensor,
     out: torch.Tensor,
     add: torch.Tensor | None,
-    expected_rows: int,
 ) -> None:
     """`topk_weights` is contiguous, `add` has aligned rows, and `activations` is bf16 scratch space of (slots, I)."""
     gate_up, down, swiglu, device = experts.gate_up, experts.down, experts.swiglu, x.device
     x, ids = x if has_aligned_rows(x) else dense(x), expert_ids(topk_ids, expert_map)
     result = out if has_aligned_rows(out) else out.new_empty(out.shape)
-    gpu = jit.gpu_of(device)
-    blocks, widest = 2 * gpu.sms, _max_tiles(gpu.wgmma, down._layout, x.dtype)
-    # Narrower strips, where they are so few that each still gets a block of its own.
-    tiles = 1 if expected_rows * gate_up._data.shape[1] * 4 <= blocks else widest
-    first, second = _spec("GateUp", gate_up._layout, x.dtype, tiles), _spec("Down", down._layout, x.dtype, widest)
+    first, second = plan
     jit.launch(
-        first,
+        first.spec,
         device,
         Overlap(writes=[activations]),
         x=x,
@@ -57,12 +65,12 @@ def launch_small_batch(
         **ids,
         out=activations,
         **activation_arguments(swiglu),
-        blocks=blocks,
+        **first.arguments,
     )
     jit.launch(
-        second,
+        second.spec,
         device,
-        Overlap(reads_early=[ids["ids"], ids["expert_map"], topk_weights]),
+        Overlap(reads_early=[ids["ids"], ids["expert_map"], topk_weights, down._data, down._factors]),
         rows=activations,
         data=down._data,
         factors=down._factors,
@@ -72,6 +80,7 @@ def launch_small_batch(
         out=result,
         add=result if add is None else add,
         has_add=int(add is not None),
+        **second.arguments,
     )
     if result is not out:
         out.copy_(result)
@@ -86,6 +95,8 @@ def small_batch_kernels(arch: str, format: str, compute: str) -> set[KernelSpec]
         specs |= {
             _spec(name, layout, dtype, tiles) for name, tiles in (("GateUp", 1), ("GateUp", widest), ("Down", widest))
         }
+        for in_order in (False, True) if jit.uses_wgmma(arch) else ():
+            specs.update(one_token_specs(layout, dtype, in_order) or ())
     return specs
 
 

@@ -9,7 +9,17 @@ import torch
 from dsv4_cute.formats.tensors import Fp8Tensor
 from dsv4_cute.jit import KernelSpec
 from dsv4_cute.ops.common.model import Manifest
-from dsv4_cute.ops.common.warmup import BF16, FLOAT_TYPES, FP16, FP32, Inputs, Target, Workload, forms
+from dsv4_cute.ops.common.warmup import (
+    BF16,
+    FLOAT_TYPES,
+    FP16,
+    FP32,
+    Inputs,
+    Target,
+    Workload,
+    forms,
+    in_invariant_mode,
+)
 from dsv4_cute.ops.grouped_gemm.warmup import QUANTIZED_ROWS, expert_modes, random_experts
 from dsv4_cute.ops.moe.api import run_moe
 from dsv4_cute.ops.moe.launch import moe_kernels
@@ -30,6 +40,8 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
         kind, tolerance = {"format": [format], "compute": [mode]}, _TOLERANCES[mode]
         yield from forms(model, _run_moe, tolerance, **kind, rows=(BF16, FP16), weights=FLOAT_TYPES)
         yield from forms(model, _run_moe, tolerance, **kind, rows=QUANTIZED_ROWS[mode], weights=[FP32])
+        if mode == "bf16":
+            yield from in_invariant_mode(forms(model, _run_moe, tolerance, **kind, rows=[BF16], weights=[FP32]))
         if model.experts and mode != "fp4":  # the first GEMM gathers the rows of narrow experts, after a conversion
             narrow = dataclasses.replace(model, experts=dataclasses.replace(model.experts, intermediate=256, count=16))
             yield from forms(narrow, _run_moe, tolerance, **kind, rows=(BF16, FP16), weights=[BF16])
