@@ -8,7 +8,7 @@ from cutlass import BFloat16, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.attention.gather import Source, source_argument
-from dsv4_cute.kernels.attention.geometry import HEAD_DIM
+from dsv4_cute.kernels.attention.geometry import GROUP, HEAD_DIM
 from dsv4_cute.kernels.common.addresses import Indices, request_index
 from dsv4_cute.kernels.common.arguments import size, strided_rows
 from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
@@ -62,6 +62,11 @@ def request_sinks(call: Call, work: Work, warps: int) -> Float32:
 def meet(warps: int) -> None:
     """A barrier for the warps that compute. They may reach it in different code."""
     cute.arch.barrier(barrier_id=1, number_of_threads=32 * warps)
+
+
+def in_panel(row: Int32, chunk: Int32) -> Int32:
+    """Where 16 bytes of a row lie in a *panel*: rows of 64 16-bit values, with the 128-byte swizzle."""
+    return row * (2 * GROUP) + (chunk ^ row & 7) * 16
 
 
 def allocate_shared(sizes: Any, alignment: int) -> Any:

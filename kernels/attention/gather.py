@@ -12,7 +12,14 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, select_
 
 from dsv4_cute.kernels.attention.geometry import FP8_DIM, FP8_GROUPS, GROUP, HEAD_DIM, SCALE_BYTES, TILE, VALUE_BYTES
-from dsv4_cute.kernels.attention.ptx import copy_bulk_if, copy_or_zero, multiply_pairs, permute_bytes, store_shared_if
+from dsv4_cute.kernels.attention.ptx import (
+    copy_bulk_if,
+    copy_or_zero,
+    multiply_pairs,
+    permute_bytes,
+    store_shared_if,
+    uniform_address,
+)
 from dsv4_cute.kernels.common.addresses import (
     Indices,
     address_from_lane,
@@ -146,19 +153,29 @@ def _copy_scales(rows: Rows, to: Int32, row_bytes: int) -> None:
     copy_or_zero(to + lane * row_bytes + VALUE_BYTES, rows.scales, SCALE_BYTES, present, lane < WARP_ENTRIES)
 
 
-@cute.jit
-def copy_packed_by_tma(rows: Rows, to: Int32, row_bytes: cutlass.Constexpr, barrier: Int32) -> Int32:
+def copy_packed_by_tma(rows: Rows, to: Int32, row_bytes: int, barrier: Int32) -> Int32:
     """Start copying paged entries as they are stored, each with its scales behind its values.
 
     Returns the bytes that `barrier` must expect. The scales are too short for TMA, and go by `cp.async`.
     """
     _copy_scales(rows, to, row_bytes)
-    for i in cutlass.range_constexpr(WARP_ENTRIES):
-        source = address_from_lane(rows.values, Int32(i))
-        copy_bulk_if(to + i * row_bytes, source, VALUE_BYTES, barrier, rows.present >> i & 1 != 0)
-    if rows.present != -1:
+    return copy_values_by_tma(rows, to, row_bytes, barrier)
+
+
+@cute.jit
+def copy_values_by_tma(rows: Rows, to: Int32, row_bytes: cutlass.Constexpr, barrier: Int32) -> Int32:
+    """The same without the scales."""
+    if rows.present == -1:  # a predicate on each copy would double the instructions
+        _copy_rows(rows, to, row_bytes, barrier, -1)
+    else:
+        _copy_rows(rows, to, row_bytes, barrier, rows.present)
         _clear_absent(rows, to, row_bytes)
     return (cute.arch.popc(rows.present) >> 1) * VALUE_BYTES  # two lanes vote for each entry
+
+
+def _copy_rows(rows: Rows, to: Int32, row_bytes: int, barrier: Int32, present: Any) -> None:
+    for i in range(WARP_ENTRIES):
+        copy_bulk_if(to + i * row_bytes, uniform_address(rows.values, i), VALUE_BYTES, barrier, present >> i & 1 != 0)
 
 
 def _clear_absent(rows: Rows, to: Int32, row_bytes: int) -> None:

@@ -74,7 +74,7 @@ def stand_by(work: Work) -> None:
             cute.arch.cluster_wait()
 
 
-def _normalizer(total: Float32, reference: Float32, sink: Float32) -> Float32:
+def normalizer(total: Float32, reference: Float32, sink: Float32) -> Float32:
     """One over the softmax's denominator. With no entries and no sink, 0."""
     total += exp2(multiply_add(sink, LOG2_E, -reference))
     return Float32(select_(total == 0, Float32(0), cute.arch.rcp_approx(total)))
@@ -84,7 +84,7 @@ def _alone(partials: Partials, head: Int32, row: Int32, sink: Float32) -> list[F
     reference = load_shared(partials.references + 4 * head, 1, Float32)[0]
     totals = load_shared(partials.totals + 16 * head, 4, Float32)
     values = [value for run in range(_RUNS) for value in load_shared(row + 512 * run, _RUN, Float32)]
-    factor = _normalizer((totals[0] + totals[1]) + (totals[2] + totals[3]), reference, sink)
+    factor = normalizer((totals[0] + totals[1]) + (totals[2] + totals[3]), reference, sink)
     return [multiply(value, factor) for value in values]
 
 
@@ -97,7 +97,7 @@ def _share_of_rank(partials: Partials, head: Int32, splits: Int32, sink: Float32
     highest = max_across(reference, _RANK_BITS)
     factor = exp2(reference - highest)
     total = sum_across(multiply(factor, (totals[0] + totals[1]) + (totals[2] + totals[3])), _RANK_BITS)
-    return factor * _normalizer(total, highest, sink)
+    return factor * normalizer(total, highest, sink)
 
 
 def _add_ranks(sums: cute.Tensor, address: Int32, share: Float32, first: Int32, splits: Int32) -> None:

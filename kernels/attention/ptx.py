@@ -55,8 +55,41 @@ def store_shared_if(address: Int32, values: Sequence[Any], valid: Boolean) -> No
     effect(text, address, Int32(valid), *values)
 
 
-def copy_bulk_if(to: Int32, source: Int64, count: int, barrier: Int32, valid: Boolean) -> None:
+def copy_bulk_if(to: Int32, source: Int64, count: int, barrier: Int32, valid: Any) -> None:
     """For a whole warp: if `valid`, have TMA copy `count` bytes, once, and count them on `barrier`."""
     copy = f"cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$0], [$1], {count}, [$2];"
-    text = f"{{.reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $3, 0, p; @p {copy}}}"
+    condition = "" if valid is True else "setp.ne.and.b32 p, $3, 0, p; "
+    text = f"{{.reg .pred p; elect.sync _|p, -1; {condition}@p {copy}}}"
     effect(text, to, source, barrier, Int32(valid))
+
+
+def multiply_by_half(pair: Int32, word: Int32, half: int, kind: str) -> Int32:
+    """Both of a pair of 16-bit floats, times one half of `word`."""
+    both = f".reg .b16 h<2>; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}};"
+    return pure(f"{{{both} mul.rn.{kind}x2 $0, $1, both;}}", Int32, pair, word)
+
+
+def store_halves(address: Int32, apart: int, word: Int32) -> None:
+    """A word's low half, and `apart` bytes later its high half."""
+    stores = f"st.shared.b16 [$0], low; st.shared.b16 [$0 + {apart}], high;"
+    effect(f"{{.reg .b16 low, high; mov.b32 {{low, high}}, $1; {stores}}}", address, word)
+
+
+def any_in_warpgroup(condition: Boolean) -> Boolean:
+    """`meet` for four warps, which also tells whether the condition holds in any of their threads."""
+    meet = "bar.red.or.pred p, 1, 128, p; vote.sync.any.pred p, p, -1;"  # the vote tells ptxas that lanes agree
+    text = f"{{.reg .pred p; setp.ne.b32 p, $1, 0; {meet} selp.b32 $0, 1, 0, p;}}"
+    return effect(text, Int32(condition), results=[Int32]) != 0
+
+
+def arrive_if(barrier: Int32, valid: Boolean) -> None:
+    """If `valid`, one arrival for a whole warp, after its stores. There is no branch."""
+    elect = ".reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; setp.ne.and.b32 p, $1, 0, p;"
+    effect(f"{{{elect} @p mbarrier.arrive.shared.b64 _, [$0];}}", barrier, Int32(valid))
+
+
+def uniform_address(address: Int64, lane: int) -> Int64:
+    """That of one lane. Joined by shifts, its halves would make a detour on their way to uniform registers."""
+    shuffles = "".join(f"shfl.sync.idx.b32 {half}, {half}, {lane}, 31, -1; " for half in ("low", "high"))
+    text = f"{{.reg .b32 low, high; mov.b64 {{low, high}}, $1; {shuffles}mov.b64 $0, {{low, high}};}}"
+    return effect(text, address, results=[Int64])

@@ -9,7 +9,8 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, select_
 
 from dsv4_cute.kernels.attention.geometry import HEAD_DIM
-from dsv4_cute.kernels.common.norm_rope import Angles, inverse_root, sum_of_squares, turn
+from dsv4_cute.kernels.attention.ptx import multiply_pairs
+from dsv4_cute.kernels.common.norm_rope import Angles, inverse_root, lanes_sum, sum_of_squares, turn
 from dsv4_cute.kernels.common.ptx.convert import pack_pair
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, lanes_max
@@ -36,6 +37,23 @@ def prepare_query(words: list[Int32], angles: Angles, scale: Float32, eps: Float
     values = [multiply(value, up) for value in widen(words, BFloat16)]
     normed = inverse_root(multiply_add(sum_of_squares(values), 1 / HEAD_DIM, multiply(multiply(eps, up), up)))
     return Query(turn(values, angles), Float32(select_(eps > 0, normed, down)) * (scale * LOG2_E))
+
+
+def prepare_query_in_panels(
+    panels: list[list[Int32]], angles: Angles, scale: Float32, eps: Float32
+) -> tuple[list[list[Float32]], Float32]:
+    """The same for eight lanes, each with eight channels of every 64."""
+    largest = lanes_max(abs_max_of_words([word for words in panels for word in words], BFloat16), 8)
+    exponent = cutlass.max(largest.bitcast(Int32) >> 23, _LEAST_EXPONENT)
+    up, down = ((2 * _BIAS + 14 - exponent) << 23).bitcast(Float32), ((exponent - 14) << 23).bitcast(Float32)
+    both = pack_pair(up, up, BFloat16)
+    values = [widen([multiply_pairs(word, both, "bf16") for word in words], BFloat16) for words in panels]
+    squares = [Float32(0)] * 4
+    for i, value in enumerate(value for each in values for value in each):
+        squares[i % 4] = multiply_add(value, value, squares[i % 4])
+    total = lanes_sum((squares[0] + squares[1]) + (squares[2] + squares[3]), 8)
+    normed = inverse_root(multiply_add(total, 1 / HEAD_DIM, multiply(multiply(eps, up), up)))
+    return [*values[:-1], turn(values[-1], angles)], Float32(select_(eps > 0, normed, down)) * (scale * LOG2_E)
 
 
 def in_two_parts(values: list[Float32]) -> tuple[list[Int32], list[Int32]]:

@@ -25,6 +25,7 @@ from dsv4_cute.kernels.attention.base import (
     Call,
     Work,
     allocate_shared,
+    in_panel,
     meet,
     request_sinks,
     wait_for_inputs,
@@ -108,16 +109,11 @@ def _stage_query(call: Call, shared: Shared, panels: list[list[Int32]], angles: 
     thread = cute.arch.thread_idx()[0]
     for panel, words in enumerate([*panels[:-1], *in_two_parts(turn(widen(panels[-1], BFloat16), angles))]):
         for half in range(2):
-            at = shared.queries + panel * PANEL_BYTES + _in_panel(thread >> 2, (thread & 3) * 2 + half)
+            at = shared.queries + panel * PANEL_BYTES + in_panel(thread >> 2, (thread & 3) * 2 + half)
             store_shared(at, words[4 * half : 4 * half + 4])
     squares = lanes_sum(fold(operator.add, [sum_of_squares(widen(words, BFloat16), 1) for words in panels]), 4)
     norm = Float32(select_(call.eps > 0, inverse_root(multiply_add(squares, 1 / HEAD_DIM, call.eps)), Float32(1)))
     store_shared(shared.factors + (thread >> 2) * 4, [norm * (call.scale * LOG2_E)])
-
-
-def _in_panel(row: Int32, chunk: Int32) -> Int32:
-    """Where 16 bytes of a row lie."""
-    return row * (2 * GROUP) + (chunk ^ row & 7) * 16
 
 
 def _operand(address: Int32, shape: tuple[int, int], transposed: bool = False) -> cute.Tensor:
@@ -319,7 +315,7 @@ class SparseAttention(AttentionKernel):
         return tile
 
     def place_in(self, rows: Int32) -> gather.Place:
-        return lambda row, group: rows + _in_panel(row, cute.arch.lane_idx() & 7) + group * PANEL_BYTES
+        return lambda row, group: rows + in_panel(row, cute.arch.lane_idx() & 7) + group * PANEL_BYTES
 
     def write_sums(self, partials: Int32, sums: cute.Tensor, warp: Int32) -> None:
         for half, head in enumerate(_own_heads()):

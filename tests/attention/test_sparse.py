@@ -17,7 +17,10 @@ from tests.support.graphs import capture
 from tests.support.guards import Guards
 
 # Heads, and entries in a page or 0 for a bf16 matrix: each kernel, with each kind of cache that it reads.
-each_kernel = pytest.mark.parametrize(("heads", "page"), [(8, 64), (16, 64), (16, 0), (64, 64), (64, 0)])
+CLUSTERED = [(8, 64), (16, 64), (16, 0), (64, 64), (64, 0)]
+each_kernel = pytest.mark.parametrize(
+    ("heads", "page", "persistent"), [*((*each, False) for each in CLUSTERED), *((h, 64, True) for h in (16, 32, 64))]
+)
 
 
 def kernels(test):
@@ -25,13 +28,22 @@ def kernels(test):
     return pytest.mark.no_dry_run(each_kernel(test))
 
 
+@pytest.fixture
+def persistent():
+    return False
+
+
 @pytest.fixture(autouse=True)
-def _all_heads_in_one_block(request, monkeypatch):
+def _all_heads_in_one_block(request, monkeypatch, persistent):
     """For the tests of each kernel. Small calls would otherwise all get the one with the fewest heads."""
 
     def plan(gpu, wgmma, tokens, heads, *sizes):
+        if persistent and wgmma:  # with so few blocks, one takes several queries
+            return api.plan_persistent(tokens, heads, sms=2)
         return api.plan_with(heads if wgmma else min(heads, 16), gpu, tokens, heads, *sizes)
 
+    if persistent and request.node.callspec.params.get("device") == "cpu":
+        pytest.skip("the CPU has no plans")
     if "page" in request.fixturenames:
         monkeypatch.setattr(api, "plan_attention", plan)
 
@@ -115,7 +127,7 @@ def everything(tokens, heads, widths, pages, device):
 
 
 @pytest.mark.no_dry_run
-@pytest.mark.parametrize("heads", [8, 16, 24, 64, 72, 128])
+@pytest.mark.parametrize("heads", [8, 16, 24, 32, 40, 64, 72, 128])
 @pytest.mark.parametrize("pages", [(256, 64), (64, 2), (256, 0), (0, 64), (0, 0), (1, 3)], ids=str)
 def test_all_keywords_with_any_heads_and_caches(device, heads, pages):
     for tokens in [3] if device.type == "cpu" else [3, 150]:  # more queries get blocks of more heads
@@ -190,6 +202,15 @@ def test_the_result_is_turned_back(device):
 def test_large_and_small_values(device, heads, page, q_size, entry_size):
     first = *cache_of(entry_size * uneven_entries(128, device), page), integers(0, 127, 2, 150, device=device)
     assert_heads_close(*attend(q_size * normal(2, heads, 512, device=device), first))
+
+
+@kernels
+def test_logits_that_rise_from_tile_to_tile(device, heads, page):
+    """Each head by its own steps, some too small for a kernel to move its reference."""
+    entries, q = uneven_entries(640, device), flat(3, heads, device)
+    entries[:, 500], q[..., 500] = torch.arange(640, device=device) / 64, torch.arange(heads, device=device) - 4
+    listed = (*cache_of(entries, page), torch.arange(640, device=device).expand(3, -1))
+    assert_heads_close(*attend(q, listed, scale=0.5))
 
 
 @kernels

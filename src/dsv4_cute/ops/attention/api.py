@@ -32,6 +32,7 @@ MAX_WIDTH = 16384
 MAX_QUERIES = 2**24
 _NO_SOURCE = (0,) * 10
 _WGMMA_HEADS = 64
+_PERSISTENT_HEADS = 16, 32, 64
 _MAX_TILES_PER_SM = {8: 1.5, 16: 4}  # for blocks of so many heads, where larger ones would serve too
 
 
@@ -143,7 +144,7 @@ def _sparse_attention(
         sink=address(sink),
         scale=scale,
         eps=eps,
-        splits=plan.splits,
+        **{"blocks": plan.persistent_blocks} if plan.persistent_blocks else {"splits": plan.splits},
     )
     write_back(out, written)
 
@@ -179,6 +180,7 @@ class Plan(NamedTuple):
 
     spec: KernelSpec
     splits: int
+    persistent_blocks: int = 0  # if they take the queries in turn
 
 
 def _spec(block_heads: int, matrices: bool) -> KernelSpec:
@@ -200,6 +202,10 @@ def plan_attention(gpu: Gpu, wgmma: bool, tokens: int, heads: int, tiles: int, m
     A block with more heads reads the entries less often, but takes longer to start and to end. So blocks take few heads
     while that leaves each SM little to do.
     """
+    # Blocks persist from where the other kernels no longer split a query.
+    is_full = tokens * -(-heads // _WGMMA_HEADS) > gpu.sms // 2
+    if is_full and wgmma and not matrices and heads >= min(_PERSISTENT_HEADS):
+        return plan_persistent(tokens, heads, gpu.sms)
     *smaller, largest = _block_heads(wgmma, heads, matrices)
     fitting = [each for each in smaller if tokens * -(-heads // each) * tiles <= _MAX_TILES_PER_SM[each] * gpu.sms]
     return plan_with(min(fitting, default=largest), gpu, tokens, heads, tiles, matrices)
@@ -224,6 +230,15 @@ def plan_with(block_heads: int, gpu: Gpu, tokens: int, heads: int, tiles: int, m
     return Plan(_spec(block_heads, matrices), max(1, -(-tiles // rounds)))
 
 
+def plan_persistent(tokens: int, heads: int, sms: int) -> Plan:
+    block_heads = min((each for each in _PERSISTENT_HEADS if each >= heads), default=max(_PERSISTENT_HEADS))
+    spec = kernel_spec("attention.persistent_sm90.SparseAttention", heads=block_heads)
+    return Plan(spec, 1, min(sms, tokens * -(-heads // block_heads)))
+
+
 def attention_kernels(arch: str, heads: int) -> set[KernelSpec]:
     wgmma = jit.uses_wgmma(arch)
-    return {_spec(each, matrices) for matrices in (False, True) for each in _block_heads(wgmma, heads, matrices)}
+    specs = {_spec(each, matrices) for matrices in (False, True) for each in _block_heads(wgmma, heads, matrices)}
+    # Also those for fewer heads, which a host gets by sharing them out.
+    shares = [min(heads, each) for each in _PERSISTENT_HEADS if wgmma and heads >= min(_PERSISTENT_HEADS)]
+    return specs | {plan_persistent(1, share, 1).spec for share in shares}

@@ -29,7 +29,7 @@ def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
         yield from forms(model, _rope_table, 1e-6)
         yield from forms(model, _norm_rope, 4e-3)
         yield from forms(model, _store_kv, 0)
-        head_counts = sorted({min(16, model.attention_heads), model.attention_heads})
+        head_counts = sorted({min(most, model.attention_heads) for most in (16, 32, model.attention_heads)})
         yield from forms(model, _sparse_attention, 8e-3, heads=head_counts, matrix=BOTH)
 
 
