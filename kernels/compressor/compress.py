@@ -5,7 +5,7 @@ from the state only positions that are not in this call.
 
     pooling  A team takes a slice of channels, and a span of rows among which it looks for those that close an entry.
              A thread has 4 channels of 4 of the entry's tokens. Spans are short when rows are few, to use every SM.
-    keeping  A warp takes up to PIECE channels of one row. It also clears the result of a row that closes nothing.
+    keeping  A warp takes up to PIECE channels of a few rows. It also clears the result of a row that closes nothing.
 """
 
 import math
@@ -30,9 +30,12 @@ from dsv4_cute.kernels.common.addresses import (
 )
 from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.integers import divide, split_index
+from dsv4_cute.kernels.common.ptx.async_copy import copy_or_clear, copy_or_clear_if, wait_for_copies
 from dsv4_cute.kernels.common.ptx.floats import multiply, multiply_add
 from dsv4_cute.kernels.common.ptx.global_memory import store_words
 from dsv4_cute.kernels.common.ptx.inline import pure
+from dsv4_cute.kernels.common.ptx.scheduling import uniform
+from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
 from dsv4_cute.kernels.common.reduce import fold
 from dsv4_cute.kernels.common.softmax import LOG2_E, LOWEST, exp2, larger, max_across, sum_across
 from dsv4_cute.kernels.common.vectors import keep_loads_together, store_run
@@ -45,7 +48,7 @@ from dsv4_cute.kernels.compressor.geometry import (
     team_warps,
 )
 
-PIECE = 512
+PIECE = 256
 IN_CALL, KEPT = 1, 2
 WARP_CHANNELS = 32 * THREAD_CHANNELS
 
@@ -72,6 +75,14 @@ class Call(NamedTuple):
     state: State
     requests: Indices
     positions: Indices
+
+
+class Shared(NamedTuple):
+    by_warp: cute.Tensor  # (channel, field of `Pooled`, warp)
+    tokens: cute.Tensor  # (request or position, thread): the rows that each team has looked up
+    # Addresses. For want of registers, each thread's share of these waits in shared memory.
+    apes: Int32
+    values: Int32
 
 
 class Token(NamedTuple):
@@ -112,6 +123,11 @@ def row_address(matrix: cute.Tensor, row: Int32) -> Int64:
     return Int64((matrix.iterator + Int64(row) * matrix.stride[0]).toint())
 
 
+def own_run(start: Int32, token: int) -> Int32:
+    """Where this thread's channels of one of its tokens wait in shared memory."""
+    return start + 4 * THREAD_CHANNELS * (32 * WARPS * token + cute.arch.thread_idx()[0])
+
+
 def weight(gate: Float32, highest: Float32) -> Float32:
     return exp2(multiply(gate - highest, LOG2_E))
 
@@ -128,7 +144,8 @@ def lowest_bit(word: Int32) -> Int32:
 
 
 class CompressKv:
-    def __init__(self, ratio: int) -> None:
+    def __init__(self, ratio: int, blocks_per_sm: int) -> None:
+        self.blocks_per_sm = blocks_per_sm
         self.ratio, self.window = ratio, ratio * OVERLAPS[ratio]
         self.team_warps, self.slice = team_warps(ratio), slice_channels(ratio)
         self.token_lanes = self.slice // THREAD_CHANNELS  # that share a token
@@ -138,7 +155,7 @@ class CompressKv:
         tokens, state = size(), tuple(kind(0) for kind in State.__annotations__.values())
         projected, out = strided_rows(Float32, tokens, size()), strided_rows(BFloat16, tokens, size())
         ape = tensor(Float32, self.ratio, size())
-        return projected, ape, out, state, indices_argument(), indices_argument(), Int32(0)
+        return projected, ape, out, state, indices_argument(), indices_argument(), Int32(0), Int32(0)
 
     @cute.jit
     def __call__(
@@ -150,51 +167,67 @@ class CompressKv:
         requests: Any,
         positions: Any,
         span: Int32,
+        keeping_rows: Int32,  # that a warp keeps, at most 32
         stream: Any,
     ) -> None:
         teams = cute.ceil_div(out.shape[0], span) * (out.shape[1] // self.slice)
         pooling = cute.ceil_div(teams, WARPS // self.team_warps)
-        keeping = cute.ceil_div(out.shape[0] * cute.ceil_div(ape.shape[1], PIECE), WARPS)
+        step = cute.ceil_div(out.shape[0], keeping_rows)
+        keeping = cute.ceil_div(step * cute.ceil_div(ape.shape[1], PIECE), WARPS)
         call = Call(projected, ape, out, State(*state), Indices(*requests), Indices(*positions))
-        self.kernel(call, span, pooling).launch(
+        self.kernel(call, span, pooling, step).launch(
             grid=(pooling + keeping, 1, 1),
             block=(32 * WARPS, 1, 1),
-            min_blocks_per_mp=3,
+            min_blocks_per_mp=self.blocks_per_sm,
             # In percent. Without it DSL 4.8 asks the driver, and so cannot compile with no GPU.
-            preferred_smem_carveout=10,
+            preferred_smem_carveout=70,
             stream=stream,
             use_pdl=True,
         )
 
     @cute.kernel
-    def kernel(self, call: Call, span: Int32, pooling_blocks: Int32) -> None:
-        by_warp = SmemAllocator().allocate_tensor(Float32, cute.make_layout((self.slice, 3, self.team_warps)))
+    def kernel(self, call: Call, span: Int32, pooling_blocks: Int32, keeping_step: Int32) -> None:
+        smem = SmemAllocator()
+        shared = Shared(
+            smem.allocate_tensor(Float32, cute.make_layout((self.slice, 3, self.team_warps))),
+            smem.allocate_tensor(Int32, cute.make_layout((2, 32 * WARPS)), byte_alignment=8),
+            *(smem.allocate(4 * 32 * WARPS * THREAD_TOKENS * THREAD_CHANNELS, 16).toint() for _ in range(2)),
+        )
         block, warp = cute.arch.block_idx()[0], cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
         cute.arch.griddepcontrol_launch_dependents()
         cute.arch.griddepcontrol_wait()
         if block < pooling_blocks:
-            self.pool_span(call, by_warp, divide(block * WARPS + warp, self.team_warps), span)
+            self.pool_span(call, shared, divide(block * WARPS + warp, self.team_warps), span)
         else:
-            self.keep(call, (block - pooling_blocks) * WARPS + warp)
+            self.keep(call, (block - pooling_blocks) * WARPS + warp, keeping_step)
 
     def closes(self, token: Token) -> Boolean:
         return token.exists & (token.position & self.ratio - 1 == self.ratio - 1)
 
     @cute.jit
-    def keep(self, call: Call, item: Int32) -> None:
-        channels = call.ape.shape[1]
-        row, piece = split_index(item, cute.ceil_div(channels, PIECE))
-        words = request_token(call, row)
+    def keep(self, call: Call, item: Int32, step: Int32) -> None:
+        """Lane i looks up the warp's i-th row. They are `step` apart, since the few to be kept may be adjacent."""
+        lane = cute.arch.lane_idx()
+        first_row, piece = split_index(item, divide(call.ape.shape[1] + PIECE - 1, PIECE))
+        own_row = first_row + lane * step
+        words = request_token(call, own_row, first_row < step)
         issue_loads(4)
         token = settle_token(call, words)
         to, kept = state_row(call.state, token.request, token.position, token.exists, 0)
-        firsts = [piece * PIECE + cute.arch.lane_idx() * THREAD_CHANNELS + i for i in range(0, PIECE, WARP_CHANNELS)]
-        if (row < call.out.shape[0]) & ~self.closes(token):
-            for i in cutlass.range_constexpr(len(firsts)):
-                zeros = call.out.iterator + Int64(row) * call.out.stride[0] + firsts[i]
-                store_words(zeros, [Int32(0)] * (THREAD_CHANNELS // 2), firsts[i] < call.out.shape[1])
-        if kept:
-            self.copy_to_state(call, row, token.position, to, firsts)
+        firsts = [piece * PIECE + lane * THREAD_CHANNELS + i for i in range(0, PIECE, WARP_CHANNELS)]
+        channel = piece * PIECE + lane * 8
+        is_open = (first_row < step) & (own_row < call.out.shape[0]) & ~self.closes(token)
+        lanes = cute.arch.vote_ballot_sync(is_open & (piece * PIECE < call.out.shape[1]))
+        while lanes != 0:
+            target = call.out.iterator + Int64(first_row + lowest_bit(lanes) * step) * call.out.stride[0] + channel
+            store_words(target, [Int32(0)] * 4, channel < call.out.shape[1])
+            lanes &= lanes - 1
+        lanes = cute.arch.vote_ballot_sync(kept)
+        while lanes != 0:
+            finder = lowest_bit(lanes)
+            position = cute.arch.shuffle_sync(token.position, finder)
+            self.copy_to_state(call, first_row + finder * step, position, address_from_lane(to, finder), firsts)
+            lanes &= lanes - 1
 
     def copy_to_state(self, call: Call, row: Int32, position: Int32, to: Int64, firsts: list[Int32]) -> None:
         gates_at = Int64(4 * call.ape.shape[1])
@@ -208,37 +241,64 @@ class CompressKv:
                 store_words(words_at(to + offset), [value.bitcast(Int32) for value in run], valid)
 
     @cute.jit
-    def pool_span(self, call: Call, by_warp: cute.Tensor, team: Int32, span: Int32) -> None:
+    def pool_span(self, call: Call, shared: Shared, team: Int32, span: Int32) -> None:
         """Every warp of a team finds the same rows, so all reach the same barriers."""
-        lane = cute.arch.lane_idx()
-        span_number, slice_number = split_index(team, divide(call.out.shape[1], self.slice))
-        rows = [lane * self.lane_rows + i for i in range(self.lane_rows)]
-        requested = [request_token(call, span_number * span + row, row < span) for row in rows]
+        thread, lane, seen = cute.arch.thread_idx()[0], cute.arch.lane_idx(), shared.tokens
+        # In uniform registers: the others are scarce.
+        span_number, slice_number = map(uniform, split_index(team, divide(call.out.shape[1], self.slice)))
+        # One round trip brings the tokens of the span, and of the rows before it that its entries may pool.
+        member = thread & 32 * self.team_warps - 1
+        words = request_token(call, span_number * span + member - (self.window - 1), member < span + self.window - 1)
         issue_loads(1)
-        tokens = [settle_token(call, words) for words in requested]
+        own = settle_token(call, words)
+        seen[0, thread], seen[1, thread] = own.request, Int32(select_(own.exists, own.position, -2))
+        if const_expr(self.team_warps == 1):
+            cute.arch.sync_warp()
+        else:
+            cute.arch.sync_threads()
+        origin = thread - member + (self.window - 1)
+        rows = [lane * self.lane_rows + i for i in range(self.lane_rows)]
+        positions = [seen[1, origin + cutlass.min(row, span - 1)] for row in rows]
+        tokens = [Token(Int32(0), positions[i], rows[i] < span) for i in range(self.lane_rows)]
         pending = sum([Int32(self.closes(tokens[i])) << i for i in range(self.lane_rows)])  # a bit for each row
         lanes = cute.arch.vote_ballot_sync(pending != 0)
+        if lanes != 0:
+            self.request_apes(call, shared, slice_number * self.slice)
         while lanes != 0:
             finder = lowest_bit(lanes)
-            row = span_number * span + finder * self.lane_rows + lowest_bit(cute.arch.shuffle_sync(pending, finder))
-            pooled = self.pool_in_warp(call, row, slice_number * self.slice)
+            in_span = finder * self.lane_rows + lowest_bit(cute.arch.shuffle_sync(pending, finder))
+            row = span_number * span + in_span
+            pooled = self.pool_in_warp(call, shared, row, origin + in_span, slice_number * self.slice)
             out = call.out.iterator + Int64(row) * call.out.stride[0] + slice_number * self.slice
             if const_expr(self.team_warps == 1):
                 entry = [each.weighted * cute.arch.rcp_approx(each.total) for each in pooled]
                 store_run(out + lane * THREAD_CHANNELS, entry, lane < self.token_lanes)
             else:
-                self.join_warps(by_warp, pooled, out)
+                self.join_warps(shared.by_warp, pooled, out)
             pending &= pending - Int32(lane == finder)
             lanes = cute.arch.vote_ballot_sync(pending != 0)
 
-    def pool_in_warp(self, call: Call, row: Int32, first_channel: Int32) -> list[Pooled]:
-        """Of this warp's tokens of the entry that `row` closes, for each of this lane's channels."""
+    def own_share(self, call: Call, first_channel: Int32) -> tuple[Int32, Int64]:
+        """This thread's first token of an entry, and how many bytes into a token's values its channels lie."""
         thread = cute.arch.thread_idx()[0] & 32 * self.team_warps - 1
         first_token = divide(thread, self.token_lanes) * THREAD_TOKENS
         # With overlap, the group before gives its first d channels, and the entry's own group its second d.
         channel = first_channel + (thread & self.token_lanes - 1) * THREAD_CHANNELS
-        at = Int64(4 * (channel + divide(first_token, self.ratio) * call.out.shape[1]))
-        values, gates = self.load_tokens(call, row, first_token, at)
+        return first_token, Int64(4 * (channel + divide(first_token, self.ratio) * call.out.shape[1]))
+
+    def request_apes(self, call: Call, shared: Shared, first_channel: Int32) -> None:
+        first_token, at = self.own_share(call, first_channel)
+        for i in range(THREAD_TOKENS):
+            ape = row_address(call.ape, (first_token & self.ratio - 1) + i) + at
+            copy_or_clear(own_run(shared.apes, i), words_at(ape), True)
+
+    def pool_in_warp(self, call: Call, shared: Shared, row: Int32, place: Int32, first_channel: Int32) -> list[Pooled]:
+        """Of this warp's tokens of the entry that `row` closes, for each of this lane's channels.
+
+        `place` is that row's in `shared.tokens`.
+        """
+        first_token, at = self.own_share(call, first_channel)
+        values, gates = self.load_tokens(call, shared, row, place, first_token, at)
         lane_bits = [bit for bit in (1, 2, 4, 8, 16) if bit >= self.token_lanes]
         pooled = []
         for own_values, own_gates in zip(zip(*values, strict=True), zip(*gates, strict=True), strict=True):
@@ -248,33 +308,35 @@ class CompressKv:
             pooled.append(Pooled(highest, *(sum_across(each, lane_bits) for each in sums)))
         return pooled
 
-    def find_token(self, call: Call, row: Int32, closer: Token, token: Int32) -> Int64:
+    def find_token(self, call: Call, tokens: cute.Tensor, row: Int32, place: Int32, token: Int32) -> Int64:
         """Where the values of an entry's `token`-th token are, with IN_CALL or KEPT in the address's spare low bits."""
         back = self.window - 1 - token
-        position, words = closer.position - back, request_token(call, row - back)
-        kept_at, kept = state_row(call.state, closer.request, position, position >= 0, 2)
-        neighbour = settle_token(call, words)
-        in_call = (neighbour.request == closer.request) & (neighbour.position == position) & (position >= 0)
+        request, position = tokens[0, place], tokens[1, place] - back
+        in_call = (tokens[0, place - back] == request) & (tokens[1, place - back] == position) & (position >= 0)
+        kept_at, kept = state_row(call.state, request, position, (position >= 0) & ~in_call, 2)
         return Int64(select_(in_call, row_address(call.projected, row - back) | IN_CALL, kept_at | Int64(kept) * KEPT))
 
-    def load_tokens(self, call: Call, row: Int32, first_token: Int32, at: Int64) -> tuple[list[Any], list[Any]]:
+    def load_tokens(
+        self, call: Call, shared: Shared, row: Int32, place: Int32, first_token: Int32, at: Int64
+    ) -> tuple[list[Any], list[Any]]:
         """Values and gates, `at` bytes into each token's. A token that is nowhere to be found gets no weight."""
-        lane, closer, places = cute.arch.lane_idx(), settle_token(call, request_token(call, row)), []
+        lane, places = cute.arch.lane_idx(), []
         # Lanes that share tokens find one each.
-        own = self.find_token(call, row, closer, first_token + (lane & THREAD_TOKENS - 1))
+        own = self.find_token(call, shared.tokens, row, place, first_token + (lane & THREAD_TOKENS - 1))
         for i in range(THREAD_TOKENS):
             found = address_from_lane(own, (lane & -THREAD_TOKENS) + i)
-            flags, ape = Int32(found), row_address(call.ape, (closer.position + 1 + first_token + i) & self.ratio - 1)
-            places.append(((found & -16) + at, flags & (IN_CALL | KEPT) != 0, ape + at, flags & IN_CALL != 0))
+            places.append(((found & -16) + at, Int32(found) & (IN_CALL | KEPT) != 0, Int32(found) & IN_CALL != 0))
         gates_at = Int64(4 * call.ape.shape[1])
-        values = [load_floats(address, THREAD_CHANNELS, found) for address, found, _, _ in places]
-        gates = [load_floats(address + gates_at, THREAD_CHANNELS, found) for address, found, _, _ in places]
-        apes = [load_floats(ape, THREAD_CHANNELS, in_call) for _, _, ape, in_call in places]
+        gates = [load_floats(address + gates_at, THREAD_CHANNELS, found) for address, found, _ in places]
+        for i, (address, found, _) in enumerate(places):
+            copy_or_clear_if(own_run(shared.values, i), address, found, Int32(0))
         issue_loads(3)
-        return values, [
-            [Float32(select_(found, a + b, Float32(-math.inf))) for a, b in zip(gate, ape, strict=True)]
-            for gate, ape, (_, found, _, _) in zip(gates, apes, places, strict=True)
-        ]
+        wait_for_copies()
+        for i, (_, found, in_call) in enumerate(places):  # the state's gates have their `ape` already
+            for j, ape in enumerate(load_shared(own_run(shared.apes, i), THREAD_CHANNELS, Float32)):
+                gate = Float32(select_(in_call, gates[i][j] + ape, gates[i][j]))
+                gates[i][j] = Float32(select_(found, gate, Float32(-math.inf)))
+        return [load_shared(own_run(shared.values, i), THREAD_CHANNELS, Float32) for i in range(THREAD_TOKENS)], gates
 
     @cute.jit
     def join_warps(self, by_warp: cute.Tensor, pooled: list[Pooled], out: cute.Pointer) -> None:

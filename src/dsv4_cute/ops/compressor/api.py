@@ -1,10 +1,12 @@
 """The compressor: pools each group of 4 or 128 tokens into one entry."""
 
+import functools
+
 import torch
 
 from dsv4_cute import jit
 from dsv4_cute.checks import INDEX_TYPES, check_tensor
-from dsv4_cute.jit import kernel_spec
+from dsv4_cute.jit import KernelSpec, kernel_spec
 from dsv4_cute.kernels.compressor.geometry import OVERLAPS, WARPS, WIDTHS, slice_channels, team_warps
 from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.operands import (
@@ -19,9 +21,9 @@ from dsv4_cute.ops.common.operands import (
 from dsv4_cute.ops.common.views import dense
 from dsv4_cute.ops.compressor import reference
 
-KERNELS = {ratio: kernel_spec("compressor.compress.CompressKv", ratio=ratio) for ratio in OVERLAPS}
 MAX_TOKENS = 2**24
 _MAX_AXIS = 2**31 - 1
+_MAX_KEEPING_ROWS = 4  # for a warp. In prefill few are kept, and most warps would start and end for nothing
 _BLOCKS_PER_SM = 3
 
 
@@ -84,9 +86,9 @@ def _compress_kv(
     in_place = state.stride(2) == 1 and (4 * state.stride(0) | 4 * state.stride(1) | state.data_ptr()) % 16 == 0
     kept = state if in_place else state.clone(memory_format=torch.contiguous_format)
     table, dense_requests, dense_positions = index_rows(block_table), dense_vector(requests), dense_vector(positions)
-    written = rows_to_write(out, width)
+    written, gpu = rows_to_write(out, width), jit.gpu_of(projected.device)
     jit.launch(
-        KERNELS[ratio],
+        compressor_kernel(gpu.arch, ratio),
         projected.device,
         projected=aligned_rows(projected),
         ape=dense(ape),
@@ -97,10 +99,17 @@ def _compress_kv(
         ),
         requests=typed_address(dense_requests),
         positions=typed_address(dense_positions),
-        span=_span(tokens, ratio, width, jit.gpu_of(projected.device).sms),
+        span=_span(tokens, ratio, width, gpu.sms),
+        keeping_rows=min(_MAX_KEEPING_ROWS, -(-tokens // (2 * gpu.sms))),
     )
     write_back(out, written)
     write_back(state, kept)
+
+
+@functools.cache
+def compressor_kernel(arch: str, ratio: int) -> KernelSpec:
+    """On sm_120, four blocks in an SM leave too few registers."""
+    return kernel_spec("compressor.compress.CompressKv", ratio=ratio, blocks_per_sm=3 if "sm_12" in arch else 4)
 
 
 def _span(tokens: int, ratio: int, width: int, sms: int) -> int:

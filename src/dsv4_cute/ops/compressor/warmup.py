@@ -9,14 +9,14 @@ from dsv4_cute.jit import KernelSpec
 from dsv4_cute.kernels.compressor.geometry import OVERLAPS
 from dsv4_cute.ops.common.model import Manifest
 from dsv4_cute.ops.common.warmup import FP32, Inputs, Target, Workload, forms
-from dsv4_cute.ops.compressor.api import KERNELS, compress_kv
+from dsv4_cute.ops.compressor.api import compress_kv, compressor_kernel
 
 _PAGE, _WIDTH = 8, 512
 _FIRST_POSITION = 127  # so that the first token closes an entry, whose other tokens come from the state
 
 
 def kernels(model: Manifest, target: Target) -> set[KernelSpec]:
-    return {KERNELS[ratio] for ratio in model.compress_ratios}
+    return {compressor_kernel(target.arch, ratio) for ratio in model.compress_ratios}
 
 
 def workloads(model: Manifest, compute: str | None) -> Iterator[Workload]:
