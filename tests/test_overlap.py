@@ -42,7 +42,7 @@ def stated():
         check(kernel, overlap, previous)
 
     for workload in forms.values():
-        for tokens in 1, 17, 8192:
+        for tokens in 1, 2, 17, 8192:
             with runtime.recording(H100) as launches, TorchKernelsPromiseNothing(launches):  # noqa: SIM117
                 with mock.patch.object(runtime, "check_overlap", noting):
                     workload.run(inputs, tokens)
@@ -55,6 +55,7 @@ def test_every_operation_keeps_its_promises(stated):
         "grouped_gemm.sm90.GroupedGemm",
         "mhc.mix.MhcFinish",
         "moe.combine.Combine",
+        "moe.one_token_sm90.Down",
         "moe.small_batch.Down",
     }
 

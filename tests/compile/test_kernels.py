@@ -3,6 +3,8 @@
 import ast
 import contextlib
 import functools
+import importlib
+import inspect
 import json
 import os
 import subprocess
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from dsv4_cute.jit.build import BuildFailed, build_all
-from dsv4_cute.jit.key import spec_from_json
+from dsv4_cute.jit.key import parameters_of, spec_from_json
 from dsv4_cute.warming.families import model_kernels
 from dsv4_cute.warming.manifest import built_in_models, read_manifest
 from tests.compile.machine_code import faults_of
@@ -25,15 +27,15 @@ VARIANTS = {
     "sm90": {"sm_90a": 8},
     "sm100": {"sm_100a": 3},
 }
-SHARED_MEMORY_SIZED_AT_LAUNCH = {"topk.select.TopK"}  # the tests of its plans hold the limit instead
+# These files' kernels size it at each launch, so the tests of their plans hold the limit instead.
+SHARED_MEMORY_SIZED_AT_LAUNCH = ("topk.select.", "moe.one_token_sm90.", "moe.in_order_sm90.")
 
 
 def kernel_classes():
-    """The kernel classes: those that have `arguments`, of their own or inherited, and are no other's base."""
+    """The kernel classes: those that have `arguments`, of their own or inherited, and are not named as bases are."""
     paths = sorted((ROOT / "kernels").rglob("*.py"))
     classes = [(path, node) for path in paths for node in ast.parse(path.read_bytes()).body]
     classes = [(path, node) for path, node in classes if isinstance(node, ast.ClassDef)]
-    bases = {ast.unparse(base).rpartition(".")[2] for _, node in classes for base in node.bases}
 
     def has_arguments(node):
         inherited = {ast.unparse(base).rpartition(".")[2] for base in node.bases} - {node.name}
@@ -43,7 +45,7 @@ def kernel_classes():
     return [
         f"{path.parent.name}.{path.stem}.{node.name}"
         for path, node in classes
-        if path.parent.name != "common" and has_arguments(node) and node.name not in bases
+        if path.parent.name != "common" and has_arguments(node) and not node.name.endswith(("Base", "Kernel"))
     ]
 
 
@@ -99,6 +101,13 @@ def test_every_kernel_in_use_was_discovered(dry_run):
     assert {spec.name for spec in dry_run[0] | warmed("sm_90a") | warmed("sm_100a")} <= set(KERNELS)
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_names_of_its_arguments_are_read_from_the_source(kernel):
+    module, _, name = kernel.rpartition(".")
+    call = getattr(importlib.import_module(f"dsv4_cute.kernels.{module}"), name).__call__
+    assert parameters_of(kernel) == tuple(inspect.signature(call).parameters)[1:-1]
+
+
 @pytest.fixture(scope="module")
 def variants(dry_run, request):
     """The specs for each selected kernel and chip. They are built together here, to start the compiler less often."""
@@ -119,7 +128,7 @@ def variants(dry_run, request):
 @pytest.mark.parametrize(("kernel", "arch"), [(kernel, arch) for kernel in KERNELS for arch in variant_counts(kernel)])
 def test_kernel_compiles_cleanly(kernel, arch, variants):
     assert variants[kernel, arch], f"neither warm-up nor any GPU test uses {kernel}"
-    fixed = kernel not in SHARED_MEMORY_SIZED_AT_LAUNCH
+    fixed = not kernel.startswith(SHARED_MEMORY_SIZED_AT_LAUNCH)
     entries = build_all(variants[kernel, arch], arch).entries
     faults = {spec: faults_of(entry.binary, fixed_shared_memory=fixed) for spec, entry in entries.items()}
     assert not any(faults.values()), "\n".join(f"{spec}: {', '.join(found)}" for spec, found in faults.items() if found)

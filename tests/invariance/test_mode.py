@@ -69,8 +69,13 @@ def order_of_sums(spec, arguments):
     if family == "grouped_gemm":
         return spec.name, settings["splits"], settings["quantize_out"], settings.get("row_scale")
     if "split" in arguments:  # the dense kernels
-        return spec.name, arguments["split"], arguments["warps"], arguments["k_tiles"]
-    if kernel in ("small_batch", "gemv"):
+        return (
+            kernel == "skinny",
+            arguments["split"] * settings.get("parts", 1),
+            arguments["warps"],
+            arguments["k_tiles"],
+        )
+    if kernel in ("small_batch", "one_token_sm90", "few_logits", "persistent_sm90", "gemv"):
         return spec
     if kernel in ("sparse", "sparse_sm90"):
         return spec, arguments["splits"]

@@ -11,6 +11,7 @@ import torch
 
 import dsv4_cute as dc
 from dsv4_cute import compat, jit
+from dsv4_cute.ops.common.invariance import batch_invariance
 from dsv4_cute.ops.linear import plans as linear_plans
 from testkit import attention
 from testkit.compare import assert_rows_close, assert_same_bits
@@ -25,7 +26,10 @@ CPU = torch.device("cpu")
 # For each tile plan, rows for each expert: one of them needs two tiles.
 LOADS = {
     "split_k": [19, 0, 3],
+    "paired": [19, 0, 3],
+    "deep_split_k": [19, 0, 3],
     "n32": [37, 0, 22],
+    "deep_n32": [37, 0, 22],
     "n64": [270, 0, 9],
     "n96": [101, 0, 22],
     "n144": [150, 0, 9],
@@ -76,10 +80,15 @@ def test_moe_with_the_quantizing_epilogue(cuda, loop, name):
 
 
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8", "mxfp4-fp8-fast"])
-@pytest.mark.parametrize("tokens", [2, 7, 150, 260])
+@pytest.mark.parametrize("tokens", [1, 2, 7, 150, 260])
 def test_moe(cuda, mode, tokens):
     result, expected = on_both(cuda, dc.run_moe, *moe_arguments(mode, tokens))
     assert_rows_close(result, expected, FP8_WORST_ROW if "fp8" in mode else 1e-2)
+
+
+def test_moe_of_one_token_in_order(cuda):
+    with batch_invariance(True):
+        assert_rows_close(*on_both(cuda, dc.run_moe, *moe_arguments("nvfp4", 1)), 1e-2)
 
 
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp4-fp8", "mxfp4-fp8-fast"])
@@ -230,10 +239,11 @@ def test_store_kv(cuda):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "heads", "page"), [(2, 8, 64), (3, 24, 0), (40, 16, 2), (135, 16, 64), (25, 72, 64), (70, 64, 0)]
+    ("tokens", "heads", "page"),
+    [(2, 8, 64), (3, 24, 0), (40, 16, 2), (25, 72, 64), (70, 64, 0), (135, 16, 64), (70, 24, 64), (70, 72, 64)],
 )
 def test_sparse_attention(cuda, tokens, heads, page):
-    """Each kernel, with one block and with several for a query."""
+    """Each kernel, with several blocks for a query, with one, and with several queries for a block."""
     cache, extra = (attention.cache_of(normal(256, 512, device=CPU), each)[0] for each in (64, page))
     slots, extra_slots = (integers(-9, 260, tokens, width, device=CPU) for width in (70, 200))
     options = {"extra_cache": extra, "extra_slots": extra_slots, "extra_lengths": integers(0, 210, tokens, device=CPU)}
@@ -262,7 +272,7 @@ def test_fp8_linear(cuda, tokens, fp8, portable):
     expected, on_gpu, by_kernel = exact_linear(x, weight, V4), moved((x, weight), cuda), {}
     with main_loop(portable):
         gpu, shape = jit.gpu_of(cuda), linear_plans.Shape(tokens, 1, 384, 9, fp8, aligned=True, straddles=False)
-        for _, plan in linear_plans.candidates(gpu, gpu.wgmma, shape):
+        for plan in linear_plans.all_plans(gpu, gpu.wgmma, shape):
             by_kernel.setdefault(plan.spec, []).append(plan)
     for plan in {plan for plans in by_kernel.values() for plan in (plans[0], plans[-1])}:
         # initcheck does not see TMA's stores, so here it is the NaN that shows a value left unwritten.
@@ -272,7 +282,7 @@ def test_fp8_linear(cuda, tokens, fp8, portable):
 
 
 @each_main_loop
-@pytest.mark.parametrize(("tokens", "experts"), [(3, 252), (530, 252), (530, 380), (4100, 380)])
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 252), (3, 252), (1030, 380), (1540, 252), (4100, 380)])
 def test_router(cuda, tokens, experts, portable):
     x, gate = (integers(-2, 2, rows, 1048, device=CPU, dtype=torch.bfloat16) for rows in (tokens, experts))
     table, token_ids = integers(-1, experts, 9, 6, device=CPU), integers(-1, 9, tokens, device=CPU)
