@@ -4,13 +4,16 @@ Prefill reads the paged caches as decode does, so nothing is gathered, and heads
 only `forward_mqa` runs again at each step: all else sees the metadata of the capture, whose tensors vLLM refills.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.models.deepseek_v4 import sparse_mla
 from vllm.models.deepseek_v4.common.ops import compute_global_topk_indices_and_lens
 from vllm.models.deepseek_v4.nvidia import model
 from vllm.utils.math_utils import next_power_of_2
+from vllm.utils.multi_stream_utils import execute_in_parallel
 
 from dsv4_cute.integrations.vllm._compressor import Compressor
 from dsv4_cute.integrations.vllm._linear import GroupedProjection
@@ -59,6 +62,44 @@ class Attention(model.DeepseekV4FlashMLAAttention):
     @classmethod
     def get_padded_num_q_heads(cls, num_heads: int) -> int:
         return num_heads
+
+    def forward(self, positions: torch.Tensor, hidden: torch.Tensor, *unused: Any) -> torch.Tensor:
+        """vLLM's steps in another order. It waits for the compressors' products, the slowest, before it starts on the
+        queries. Here each compressor has a stream to itself until attention needs its entries."""
+        if self.compressor is None or len(hidden) > envs.VLLM_MULTI_STREAM_GEMM_TOKEN_THRESHOLD:
+            return super().forward(positions, hidden)
+
+        def compress(compressor: Any) -> None:
+            compressor(compressor.fused_wkv_wgate(hidden), positions, self.rotary_emb)
+
+        heads = self._alloc_attn_out(len(hidden), hidden)
+        compressors = [partial(compress, self.compressor), self.indexer and partial(compress, self.indexer.compressor)]
+        queries, (start, *ends) = partial(self._queries, positions, hidden), self.ln_events[:3]
+        inputs, _ = execute_in_parallel(queries, compressors, start, ends, self.aux_stream_list[:2], enable=True)
+        self._sparse_indexer_and_attn(hidden, *inputs, positions, heads)
+        return self._o_proj(heads, positions)
+
+    def _queries(self, positions: torch.Tensor, hidden: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """The indexer's queries, their scales and its heads' weights, or three Nones; then q, and kv once stored."""
+
+        def low_rank_and_kv() -> tuple[torch.Tensor, None, torch.Tensor]:
+            return self._split_qkv_and_norm(self._fused_wqa_wkv_gemm(hidden))
+
+        def q_and_store() -> torch.Tensor:
+            q = self.wq_b(low_rank).view(-1, self.n_local_heads, self.head_dim)
+            return self._fused_qnorm_rope_kv_insert(q, kv, positions, None)
+
+        if (indexer := self.indexer) is None:
+            low_rank, _, kv = low_rank_and_kv()
+            return None, None, None, q_and_store(), kv
+        start, end = indexer.ln_events
+        beside = partial(
+            execute_in_parallel, start_event=start, done_events=[end], aux_streams=[indexer.aux_stream], enable=True
+        )
+        (low_rank, _, kv), [(weights, _)] = beside(low_rank_and_kv, [partial(indexer.weights_proj, hidden)])
+        index = partial(indexer, hidden, low_rank, None, weights, positions, self.rotary_emb, skip_compressor=True)
+        q, [index_inputs] = beside(q_and_store, [index])
+        return *index_inputs, q, kv
 
     def _split_qkv_and_norm(self, both: torch.Tensor) -> tuple[torch.Tensor, None, torch.Tensor]:
         """kv is normed as it is stored."""
