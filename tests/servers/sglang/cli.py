@@ -1,12 +1,17 @@
-"""SGLang's `sglang` command, with the stand-ins. Its workers import this module too, and so get them."""
+"""SGLang's `sglang` command, with stand-ins if there is no GPU. Its workers import this module too, and so get them."""
 
+import importlib
 import os
 import pkgutil
 
-from tests.servers.sglang import stand_ins
+import torch
 
-if stand_ins.NVIDIA_MODEL in os.environ:
-    import tests.servers.sglang.nvidia_on_cpu  # noqa: F401
+ON_CPU = not torch.cuda.is_available()
+WATCHED = "DSV4_TEST_REPORTS" in os.environ  # by the tests of DSV4_CUTE_OPS
+
+for name, wanted in {"stand_ins": ON_CPU, "nvidia_on_cpu": ON_CPU and WATCHED, "reporting": WATCHED}.items():
+    if wanted:
+        importlib.import_module(f"tests.servers.sglang.{name}")
 
 if __name__ == "__main__":
     import sglang.srt.models

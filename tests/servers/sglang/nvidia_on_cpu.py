@@ -5,16 +5,14 @@ An operation in DSV4_CUTE_OPS gets no stand-in. Where a hook misses, SGLang call
 """
 
 import os
-import pickle
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from sglang.srt.plugins.hook_registry import HookType
 
 from dsv4_cute import Mxfp4Tensor
-from tests.servers import spy
-from tests.servers.sglang.stand_ins import FP8, NVIDIA_MODEL, V4, replace, swiglu, withdraw, worker_hook
+from tests.servers.sglang.stand_ins import FP8, V4, swiglu
+from tests.servers.sglang.worker_hooks import replace, withdraw, worker_hook
 
 MOE = "sglang.srt.layers.quantization.fp8.Fp8MoEMethod"
 POOL = "sglang.srt.mem_cache.deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool"
@@ -22,7 +20,6 @@ RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 WINDOW, TURNED = 128, 64
 OPS = os.environ.get("DSV4_CUTE_OPS", "")
 
-spy.install()
 withdraw(f"{V4}.MQALayer.forward")
 if "linear" in OPS:
     withdraw(f"{FP8}.apply", f"{FP8}.process_weights_after_loading")
@@ -53,13 +50,6 @@ def all_reduce(tensor, group_name):
     from sglang.srt.runtime_context import get_parallel
 
     torch.distributed.all_reduce(tensor, group=get_parallel().tp_group.device_group)
-
-
-@worker_hook(f"{RUNNER}.forward", HookType.AFTER)
-def report(*args, **kwargs):
-    file = Path(os.environ[NVIDIA_MODEL]) / f"{os.getpid()}.partial"
-    file.write_bytes(pickle.dumps(spy.report(None)))
-    file.replace(file.with_suffix(".report"))
 
 
 def experts(method, layer, dispatch_output):

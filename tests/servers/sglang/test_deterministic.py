@@ -5,9 +5,9 @@ import torch
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 
 from dsv4_cute.ops.common.invariance import batch_invariance, is_batch_invariant
-from tests.servers.oracle import assert_matches
+from tests.servers.oracle import assert_matches, prompts
 from tests.servers.sglang.layers import loaded_layer, routing, worker
-from tests.servers.sglang.server import OURS, checkpoint, serve
+from tests.servers.sglang.server import GPUS, OURS, checkpoint, serve
 
 FLAG = "--enable-deterministic-inference"
 
@@ -42,6 +42,18 @@ def test_each_rank_of_a_server_is_in_the_mode_before_it_loads(tmp_path):
         lines = server.log_lines("dsv4_cute took over")
     assert len(lines) == 2
     assert all(line.endswith("in the batch-invariant mode") for line in lines)
+
+
+@pytest.mark.skipif(not GPUS, reason="SGLang's own invariant kernels need a GPU")
+def test_a_request_has_the_same_scores_alone_and_in_a_batch(tmp_path):
+    right = checkpoint("modelopt")
+    with serve(right.save(tmp_path), f"{OURS} {FLAG} --disable-radix-cache") as server:
+        together = server.generate()
+        alone = [server.generate([prompt])[0] for prompt in prompts()]
+        server.assert_graphs_ran()
+        assert server.log_lines("in the batch-invariant mode")
+    assert_matches(right.model, together)
+    assert alone == together
 
 
 def test_sglang_itself_refuses_the_flag_for_v4(tmp_path):

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 from sglang.srt.eplb.expert_location_updater import create_temp_buffers, update_expert_weights_single_layer
-from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.layers.quantization.modelopt_quant import HybridFp8NvFp4Config
 from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
 from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
@@ -53,7 +53,8 @@ def test_sglangs_router_picks_a_real_top_k(format):
     x, _ = routing(40)
     logits = torch.randn(40, EXPERTS, device=DEVICE)
     with worker():
-        picks = TopK(layers.TOP_K, layer_id=0).forward_native(x, logits)
+        router = TopK(layers.TOP_K, layer_id=0, output_format=TopKOutputFormat.STANDARD)
+        picks = (router.forward_cuda if x.is_cuda else router.forward_native)(x, logits)
         result = loaded_layer(format)(x, picks)
     scores, ids = logits.double().topk(layers.TOP_K)
     assert_rows_close(result, sample(format).exact(x, ids, scores.softmax(1)), BOUND)

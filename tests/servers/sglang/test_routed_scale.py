@@ -9,9 +9,8 @@ from sglang.srt.layers.moe import topk
 from sglang.srt.models import deepseek_v2
 
 from tests.servers.checkpoints import EXPERTS
-from tests.servers.sglang import stand_ins
 from tests.servers.sglang.deepep import deepep_worker
-from tests.servers.sglang.layers import HIDDEN, TOP_K, load, quant_config, worker
+from tests.servers.sglang.layers import DEVICE, HIDDEN, TOP_K, load, quant_config, worker
 
 WORKERS = {
     "one rank": [worker],
@@ -31,7 +30,8 @@ CONFIG = types.SimpleNamespace(
 def constant_block(layer_id):
     """For rows of ones, each routed expert gives silu(8) x 1 / 4 = 2, and the shared one silu(8) x 1.25 = 10."""
     config = quant_config("v4", ignored_layers=[f"mlp.shared_experts.{name}_proj" for name in ("gate_up", "down")])
-    block = deepseek_v2.DeepseekV2MoE(CONFIG, layer_id, config, "mlp", is_deepseek_v4=True, reduce_results=False)
+    with DEVICE:
+        block = deepseek_v2.DeepseekV2MoE(CONFIG, layer_id, config, "mlp", is_deepseek_v4=True, reduce_results=False)
     tensors = {}
     for expert in range(EXPERTS):
         for matrix, scale in ("w1", 8), ("w3", 1), ("w2", 1 / 4):
@@ -41,7 +41,7 @@ def constant_block(layer_id):
     gate, up = block.shared_experts.gate_up_proj.weight.data.chunk(2)
     gate.fill_(8 / HIDDEN), up.fill_(1.25 / HIDDEN), block.shared_experts.down_proj.weight.data.fill_(1 / HIDDEN)
     generator = torch.Generator().manual_seed(0)  # every rank has the same router
-    block.gate.weight.data.normal_(std=0.1, generator=generator)
+    block.gate.weight.data.copy_(0.1 * torch.randn(EXPERTS, HIDDEN, generator=generator))
     if block.is_hash:
         block.topk.tid2eid.data.copy_(torch.rand(10, EXPERTS, generator=generator).argsort()[:, :TOP_K])
     else:
@@ -62,13 +62,16 @@ def bf16_by_default():
 @pytest.mark.parametrize("layer_id", [0, 1], ids=["hash", "learned"])
 def test_routed_2_at_a_scale_of_1_5_and_shared_10_give_13(layer_id, ranks, monkeypatch):
     """Scaled twice it would be 14.5, and never, 12."""
-    for module, name, value in stand_ins.cuda_branches(deepseek_v2, topk):
-        monkeypatch.setattr(module, name, value, raising=False)
+    if DEVICE.type == "cpu":
+        from tests.servers.sglang.stand_ins import cuda_branches
+
+        for module, name, value in cuda_branches(deepseek_v2, topk):
+            monkeypatch.setattr(module, name, value, raising=False)
     total = 0
     for start in WORKERS[ranks]:
         with start(), bf16_by_default():
-            tokens = torch.arange(10)
-            total += constant_block(layer_id)(torch.ones(10, HIDDEN), input_ids=tokens, input_ids_global=tokens).float()
+            tokens, rows = torch.arange(10, device=DEVICE), torch.ones(10, HIDDEN, device=DEVICE)
+            total += constant_block(layer_id)(rows, input_ids=tokens, input_ids_global=tokens).float()
     if "deepep" in ranks:
         total -= 10  # each rank played the owner of these tokens, and so ran all of the shared expert
     torch.testing.assert_close(total, torch.full_like(total, 13), rtol=0, atol=0.13)

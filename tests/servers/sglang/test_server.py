@@ -1,4 +1,4 @@
-"""The real server on the CPU, through its HTTP routes, against transformers."""
+"""The real server through its HTTP routes, against transformers."""
 
 import pytest
 import tokenizers
@@ -22,6 +22,7 @@ def test_logits_match_at_the_start_and_follow_each_update(format, ranks, tmp_pat
         assert_differs(right.model, server.generate())
         server.update(tmp_path / "right")
         assert_matches(right.model, server.generate())
+        server.assert_graphs_ran()
         lines = server.log_lines("dsv4_cute took over")
     assert len(lines) == (1 if ranks == "one" else 2)  # one from each rank
     assert f"2 layers of {4 if ranks == 'expert' else 8} " in lines[0]

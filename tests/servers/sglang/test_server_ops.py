@@ -9,9 +9,8 @@ import torch
 
 from tests.servers import whole_v4
 from tests.servers.checkpoints import V4_FP8
-from tests.servers.oracle import step_errors
-from tests.servers.sglang.server import OURS, configure_as_released, serve
-from tests.servers.sglang.stand_ins import NVIDIA_MODEL
+from tests.servers.oracle import prompts, step_errors
+from tests.servers.sglang.server import GPUS, OURS, configure_as_released, serve
 
 LAYERS = 3
 # Each operation's calls in a step, on one stage. Between any two blocks mHC takes the fused one.
@@ -22,7 +21,9 @@ CALLS = {
 }
 ALL = ",".join(CALLS)
 # On a step's error. Only `linear` rounds each product's rows to FP8: the stand-in for SGLang's kernel does not.
-BOUND, FP8_BOUND = 0.02, 0.045
+# On a GPU, SGLang's own kernels round the rows too.
+FP8_BOUND = 0.045
+BOUND = FP8_BOUND if GPUS else 0.02
 
 
 def build():
@@ -51,7 +52,7 @@ def start(right, tmp_path, monkeypatch):
     @contextlib.contextmanager
     def started(ops, flags=OURS, checkpoint=right):
         monkeypatch.setenv("DSV4_CUTE_OPS", ops)
-        monkeypatch.setenv(NVIDIA_MODEL, str(tmp_path))
+        monkeypatch.setenv("DSV4_TEST_REPORTS", str(tmp_path))
         with serve(checkpoint.save(tmp_path / "right"), flags) as server:
             yield server
 
@@ -82,7 +83,7 @@ def calls_of(ops):
 
 @pytest.mark.parametrize("ops", CALLS)
 def test_each_hook_alone(ops, right, start, tmp_path):
-    with start(ops, OURS if ops == "experts" else "") as server:
+    with start(ops, OURS if "experts" in ops else "") as server:
         assert_matches(right.model, server.generate(), FP8_BOUND if "linear" in ops else BOUND)
     (report,) = reports(tmp_path)
     assert_calls(report, calls_of(ops))
@@ -101,6 +102,7 @@ def test_all_hooks_follow_a_weight_update(right, start, tmp_path):
             assert errors.max() > FP8_BOUND, f"a wrong {ending} would pass: {errors.tolist()}"
         server.update(tmp_path / "right")
         assert_matches(right.model, server.generate())
+        server.assert_graphs_ran()
         (line,) = server.log_lines("took over mhc")
     assert re.search(rf"dsv4_cute took over mhc in {LAYERS} layers, linear in {6 * LAYERS} layers; \d+ kernels", line)
     (report,) = reports(tmp_path)
@@ -138,11 +140,34 @@ def test_sglangs_other_defaults_and_switches(right, start, tmp_path, monkeypatch
 
 
 def test_linear_takes_the_indexers_projection_too(start):
-    """Layers with a compressor can be built and loaded here, but not run."""
+    """Without a GPU, layers with a compressor can be built and loaded, but not run."""
     whole = whole_v4.build(512)
     configure_as_released(whole.config)
     with start(ALL, checkpoint=whole) as server:
         assert server.log_lines(f"mhc in 4 layers, linear in {6 * 4 + 2} layers")
+
+
+@pytest.mark.skipif(not GPUS, reason="SGLang's compressor and indexer need a GPU")
+@pytest.mark.parametrize("ops", [ALL, "experts"])
+def test_every_kind_of_layer_with_a_long_prompt_in_chunks(ops, start, tmp_path):
+    """The longest prompt has more entries than the indexer picks. The bounds are those of vLLM's test of this model."""
+    whole = whole_v4.build(512)
+    configure_as_released(whole.config)
+    flags = f"{OURS} --context-length 4096 --max-total-tokens 131072 --chunked-prefill-size 1024"
+    with start(ops, flags, whole) as server:
+        generations = server.generate(prompts((3, 125, 3500)), steps=16)
+        server.assert_graphs_ran()
+    served = [whole_v4.Scored(prompt + tokens[:-1], scores, cached=0) for prompt, tokens, scores in generations]
+    errors = torch.stack(whole_v4.errors(whole.model, served))
+    for name, parameter in whole.model.named_parameters():
+        parameter.data = -parameter.data if name.endswith("indexer.q_b_proj.weight") else parameter.data
+    (with_wrong_picks,) = whole_v4.errors(whole.model, served[-1:])
+    print(f"logit error {errors.mean():.2%}, at worst {errors.max():.2%}; wrong picks: {with_wrong_picks.mean():.2%}")
+    assert errors.mean() < 0.045 and errors.max() < 0.09, errors.tolist()
+    assert with_wrong_picks.mean() > 1.2 * errors[-1].mean()
+    (report,) = reports(tmp_path)
+    assert set(report.calls) == set(calls_of(ops))
+    assert not report.cold
 
 
 @pytest.mark.parametrize(
