@@ -147,9 +147,8 @@ def measure(
     calls, batch = layer_calls(model, layers, tokens), requests_of(tokens)
     assert calls[0]().y.isfinite().all()
     recorded, settings = [], []
-    for call, experts in itertools.zip_longest(
-        calls, peer_experts
-    ):  # the copies may share a cache, which each rewrites
+    # One copy at a time, since they may share a cache, which each rewrites.
+    for call, experts in itertools.zip_longest(calls, peer_experts):
         recorded.append(steps_of(call))
         settings += [peer_settings(recorded[-1], experts, batch)] if experts else []
     ours, floors = [[call for call, _ in steps] for steps in recorded], [floor(*s, model, batch) for s in recorded[0]]

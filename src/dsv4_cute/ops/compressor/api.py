@@ -24,7 +24,7 @@ from dsv4_cute.ops.compressor import reference
 MAX_TOKENS = 2**24
 _MAX_AXIS = 2**31 - 1
 _MAX_KEEPING_ROWS = 4  # for a warp. In prefill few are kept, and most warps would start and end for nothing
-_BLOCKS_PER_SM = 3
+_POOLING_BLOCKS_PER_SM = 3
 
 
 def compress_kv(
@@ -118,4 +118,4 @@ def _span(tokens: int, ratio: int, width: int, sms: int) -> int:
     In prefill one row in `ratio` does, and a team for each row would mostly start and end for nothing.
     """
     warps = tokens * (width // slice_channels(ratio)) * team_warps(ratio)
-    return min(ratio, -(-warps // (WARPS * _BLOCKS_PER_SM * sms)))
+    return min(ratio, -(-warps // (WARPS * _POOLING_BLOCKS_PER_SM * sms)))

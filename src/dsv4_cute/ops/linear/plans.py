@@ -99,8 +99,9 @@ PORTABLE = (Tiling(64, 64, 3, blocks_per_sm=2), Tiling(128, 128, 3))  # within s
 _INVARIANT_SPLIT = 4
 IN_PARTS = Tiling(128, 128, 5, tma_store=True, multicast=True, parts=_INVARIANT_SPLIT)
 
-RESIDENT_TILE = 64  # weight rows
+RESIDENT_TILE, RESIDENT_BF16_TILE = 64, 32  # weight rows
 _RESIDENT_FP8 = kernel_spec(_RESIDENT, fp8=True, rows=RESIDENT_TILE, stages=8, depth=2)
+RESIDENT_BF16 = kernel_spec(_RESIDENT, fp8=False, rows=RESIDENT_BF16_TILE, stages=16, depth=4)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -186,10 +187,6 @@ def k_tile_time(tiling: Tiling, tokens: int, busy_sms: float = 1) -> float:
 def fits_resident(tokens: int, k_tiles: int) -> bool:
     """Whether a block of the resident kernel can keep that much of x."""
     return tokens <= FEW_TOKENS and tokens * k_tiles <= RESIDENT_ROWS
-
-
-def resident_bf16_spec(rows: int) -> KernelSpec:
-    return kernel_spec(_RESIDENT, fp8=False, rows=rows, stages=512 // rows, depth=4)
 
 
 def early_k_tiles(rows_at_once: int) -> int:

@@ -11,8 +11,8 @@ from dsv4_cute.kernels.moe.geometry import MAX_DOWN_TILES, ONE_TOKEN_WARPS, one_
 from dsv4_cute.ops.common.rows import TYPE_NAMES
 
 _TILES_IN_A_SLAB = 4
-_STAGES = 2  # of a warp's ring. More delay its first piece
-_IN_ORDER_STAGES = 6  # there few warps have work, so each needs more in flight
+# Of a warp's ring, by `in_order`. More delay its first piece, but in order few warps have work, and each needs more.
+_STAGES = {False: 2, True: 6}
 # Over half of an SM's. Blocks of the second kernel start early, and would otherwise pair up on the SMs that are idle.
 _LONE_BLOCK_BYTES = 115 << 10
 
@@ -31,7 +31,7 @@ def plan_one_token(
     if specs is None:
         return None
     (_, slabs, k_tiles, _), (_, down_slabs, down_k_tiles, _) = shapes
-    stages = _IN_ORDER_STAGES if in_order else _STAGES
+    stages = _STAGES[in_order]
     first_bytes = one_token_shared_bytes(K_TILE_BYTES[layout], stages, k_tiles)
     second_bytes = one_token_shared_bytes(K_TILE_BYTES[layout], stages, top_k * down_k_tiles)
     if max(first_bytes, second_bytes) > gpu.shared_bytes:
@@ -48,6 +48,6 @@ def plan_one_token(
 def one_token_specs(layout: str, dtype: torch.dtype, in_order: bool) -> list[KernelSpec] | None:
     if in_order and (layout == "mxfp4_fp8" or dtype != torch.bfloat16):
         return None
-    name, stages = ("moe.in_order_sm90.{}InOrder", _IN_ORDER_STAGES) if in_order else ("moe.one_token_sm90.{}", _STAGES)
+    name = "moe.in_order_sm90.{}InOrder" if in_order else "moe.one_token_sm90.{}"
     settings = {"layout": layout, "dtype": TYPE_NAMES[dtype]}
-    return [kernel_spec(name.format(each), **settings, stages=stages) for each in ("GateUp", "Down")]
+    return [kernel_spec(name.format(each), **settings, stages=_STAGES[in_order]) for each in ("GateUp", "Down")]

@@ -36,7 +36,7 @@ _LOGITS_RATE = 1.3e6  # bytes of partial logits that are written and read again 
 class RouterPlan(NamedTuple):
     product: Plan | None  # None is `FewLogits`
     parts: int
-    k_tiles: int  # of each part
+    k_tiles: int = 0  # of each part of a tiled product
 
 
 def router_kernels(arch: str) -> set[KernelSpec]:
@@ -89,7 +89,7 @@ def run_router(
 @functools.lru_cache(maxsize=4096)
 def choose(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) -> RouterPlan:
     if tokens <= _MAX_FEW_TOKENS:
-        return RouterPlan(None, -(-hidden // FEW_PART), 2 * FEW_PART // K_TILE_BYTES)
+        return RouterPlan(None, -(-hidden // FEW_PART))
     return min(candidates(gpu, wgmma, tokens, experts, hidden), key=lambda each: each[0])[1]
 
 

@@ -13,17 +13,15 @@ from dsv4_cute.ops.common.custom_op import opaque
 from dsv4_cute.ops.common.invariance import times_transposed
 from dsv4_cute.ops.common.rows import check_matrix_size
 from dsv4_cute.ops.linear.launch import Operands, aligned_rows, launch_product
-from dsv4_cute.ops.linear.plans import Plan, early_k_tiles, fits_resident, resident_bf16_spec
+from dsv4_cute.ops.linear.plans import RESIDENT_BF16, RESIDENT_BF16_TILE, Plan, early_k_tiles, fits_resident
 from dsv4_cute.ops.router.launch import candidates
 
 _MAX_AXIS = 2**28  # the kernel counts a row's bytes in 32 bits
-_RESIDENT_TILE = 32  # weight rows
-_RESIDENT = resident_bf16_spec(_RESIDENT_TILE)
 
 
 def product_kernels(arch: str) -> set[KernelSpec]:
     """Beyond the router's."""
-    return {_RESIDENT} if jit.uses_wgmma(arch) else set()
+    return {RESIDENT_BF16} if jit.uses_wgmma(arch) else set()
 
 
 def invariant_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -56,6 +54,6 @@ def _product(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
 @functools.lru_cache(maxsize=4096)
 def _unsplit_plan(gpu: Gpu, wgmma: bool, tokens: int, outputs: int, k_tiles: int) -> Plan:
     if wgmma and fits_resident(tokens, k_tiles):
-        return Plan(_RESIDENT, -(-outputs // _RESIDENT_TILE), 1, 0, early_k_tiles(outputs))
+        return Plan(RESIDENT_BF16, -(-outputs // RESIDENT_BF16_TILE), 1, 0, early_k_tiles(outputs))
     found = candidates(gpu, wgmma, tokens, outputs, k_tiles * K_TILE_BYTES // 2)
     return min((time, plan.product) for time, plan in found if plan.product and plan.parts == 1)[1]
