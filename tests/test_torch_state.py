@@ -29,6 +29,7 @@ LOST_GRADIENT = "no backward pass"
 # From a call's arguments, the rows of its result that may hold anything.
 UNSPECIFIED_ROWS = {
     "run_moe_masked": lambda x, counts, **_: torch.arange(x.shape[1], device=x.device) >= counts[:, None],
+    "compress_kv": lambda ape, positions, **_: (positions + 1) % len(ape) != 0,
 }
 
 

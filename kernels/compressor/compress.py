@@ -5,7 +5,7 @@ from the state only positions that are not in this call.
 
     pooling  A team takes a slice of channels, and a span of rows among which it looks for those that close an entry.
              A thread has 4 channels of 4 of the entry's tokens. Spans are short when rows are few, to use every SM.
-    keeping  A warp takes up to PIECE channels of a few rows. It also clears the result of a row that closes nothing.
+    keeping  A warp takes up to PIECE channels of a few rows.
 """
 
 import math
@@ -215,13 +215,6 @@ class CompressKv:
         token = settle_token(call, words)
         to, kept = state_row(call.state, token.request, token.position, token.exists, 0)
         firsts = [piece * PIECE + lane * THREAD_CHANNELS + i for i in range(0, PIECE, WARP_CHANNELS)]
-        channel = piece * PIECE + lane * 8
-        is_open = (first_row < step) & (own_row < call.out.shape[0]) & ~self.closes(token)
-        lanes = cute.arch.vote_ballot_sync(is_open & (piece * PIECE < call.out.shape[1]))
-        while lanes != 0:
-            target = call.out.iterator + Int64(first_row + lowest_bit(lanes) * step) * call.out.stride[0] + channel
-            store_words(target, [Int32(0)] * 4, channel < call.out.shape[1])
-            lanes &= lanes - 1
         lanes = cute.arch.vote_ballot_sync(kept)
         while lanes != 0:
             finder = lowest_bit(lanes)

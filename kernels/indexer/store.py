@@ -34,7 +34,7 @@ BLOCK_KEYS = THREADS // HEAD_LANES
 
 
 class StoreKeys:
-    """A thread takes RUN neighbouring channels."""
+    """A thread takes RUN neighbouring channels. A skipped key is not read: after the compressor, most are."""
 
     def __init__(self, wide_slots: bool) -> None:
         self.slot_type = Int64 if wide_slots else Int32
@@ -84,19 +84,20 @@ class StoreKeys:
         thread = cute.arch.thread_idx()[0]
         row, first = cute.arch.block_idx()[0] * BLOCK_KEYS + thread // HEAD_LANES, (thread & HEAD_LANES - 1) * RUN
         valid, slot = row < keys.shape[0], Int64(-1)
-        words = load_run(keys.iterator + Int64(row) * HEAD_DIM + first, RUN, valid)
         position, weights = request_position(rope, row, valid), request_weights(norm, first)
         if valid:
             slot = Int64(slots[row])
         issue_loads(0)
-        angles = load_angles(rope, settle_position(rope, position), first - (HEAD_DIM - TURNED))
+        is_kept = (slot >= 0) & (slot < Int64(pages.shape[0]) * PAGE_KEYS)
+        words = load_run(keys.iterator + Int64(row) * HEAD_DIM + first, RUN, is_kept)
+        angles = load_angles(rope, settle_position(rope, position), first - (HEAD_DIM - TURNED), valid=is_kept)
         issue_loads(1)
         values = widen(words, BFloat16)
         values = normalize(values, sum_of_squares(values, HEAD_LANES) * (1 / HEAD_DIM), norm, weights)
         values = hadamard_if(hadamard != 0, turn(values, angles))
         scale = fp8_scale(lanes_max(abs_max(values), HEAD_LANES), power_of_two != 0)
 
-        if (slot >= 0) & (slot < Int64(pages.shape[0]) * PAGE_KEYS):
+        if is_kept:
             page, place = pages.iterator + slot // PAGE_KEYS * pages.stride[0], slot & PAGE_KEYS - 1
             store_words(page + place * HEAD_DIM + first, fp8_words(values, scale))
             store_run(cute.recast_ptr(page + PAGE_VALUE_BYTES, dtype=Float32) + place, [scale], first == 0)

@@ -137,7 +137,7 @@ def test_wild_indices_reach_nothing(device, ratio, width, dtype):
     projected[:-1] = math.nan
     out = guards.empty((len(rows), width), torch.bfloat16)
     compress_kv(projected, guards.copy(compressor.ape), state, table, requests, positions, out=out)
-    assert not out.isnan().any() and (state.view(torch.int32) == -1).all()
+    assert (out[:-1].view(torch.int16) == -1).all() and (state.view(torch.int32) == -1).all()
     assert_same_bits(out[-1], projected[-1].chunk(2)[0][-width:].bfloat16())
     guards.check()
 

@@ -255,12 +255,12 @@ def test_sparse_attention(cuda, tokens, heads, page):
 @pytest.mark.parametrize(("ratio", "channels"), [(4, 1024), (4, 256), (128, 512)])
 def test_compressor(cuda, ratio, channels):
     def compress(projected, ape, state, *indices):
-        return dc.compress_kv(projected, ape, state, *indices), state
+        return dc.compress_kv(projected, ape, state, *indices)[1::ratio].clone(), state
 
     floats = torch.randn(135, 2 * channels), torch.randn(ratio, channels), torch.randn(33, 8, 2 * channels)
     indices = torch.randperm(33)[None], torch.zeros(135, dtype=torch.int32), 126 + torch.arange(135)
     (entries, state), (expected, expected_state) = on_both(cuda, compress, *floats, *indices)
-    assert_rows_close(entries[1::ratio], expected[1::ratio], 4e-3)
+    assert_rows_close(entries, expected, 4e-3)
     assert_same_bits(state, expected_state)
 
 

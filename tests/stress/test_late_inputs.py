@@ -217,7 +217,7 @@ def compressor(ratio, device):
         torch.randn(shape, device=device) for shape in [(2, 2 * channels), (ratio, channels), (3, 128, 2 * channels)]
     ]
     indices = [torch.tensor(values, device=device) for values in ([[1], [2]], [1, 1], [126, 127])]
-    return dc.compress_kv, floats + indices
+    return lambda *inputs: dc.compress_kv(*inputs)[1:], floats + indices
 
 
 partial = functools.partial

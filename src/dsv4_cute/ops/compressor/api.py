@@ -23,7 +23,7 @@ from dsv4_cute.ops.compressor import reference
 
 MAX_TOKENS = 2**24
 _MAX_AXIS = 2**31 - 1
-_MAX_KEEPING_ROWS = 4  # for a warp. In prefill few are kept, and most warps would start and end for nothing
+_MAX_KEEPING_ROWS = 6  # for a warp. In prefill few are kept, and most warps would start and end for nothing
 _POOLING_BLOCKS_PER_SM = 3
 
 
@@ -37,7 +37,7 @@ def compress_kv(
     *,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Pool the groups of r tokens that close in this call, to (T, d) bf16. Only the rows that close one mean anything.
+    """Pool the groups of r tokens that close in this call, to (T, d) bf16. Only the rows that close one are written.
 
     `projected` (T, 2 w d) is values and then gates, to which `ape` (r, w d) is added by position: r is 4 with w = 2,
     or 128 with w = 1. Position p of request b is kept for later calls at `state[block_table[b, p // P], p % P]`, unless

@@ -35,7 +35,6 @@ def compress_kv(
     requests, positions = requests.long(), positions.long()
     exists = (requests >= 0) & (requests < len(block_table)) & (positions >= 0) & (positions <= _MAX_POSITION)
     tokens = torch.cat([projected[:, :channels], projected[:, channels:] + ape[positions % ratio]], dim=1)
-    out.zero_()
 
     back = torch.arange(window - 1, -1, -1, device=out.device)
     for closers in (exists & (positions % ratio == ratio - 1)).nonzero()[:, 0].split(_TOKENS_AT_ONCE // window):

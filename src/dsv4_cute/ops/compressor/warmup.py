@@ -29,4 +29,4 @@ def _compress_kv(model: Manifest, inputs: Inputs, tokens: int, ratio: int) -> An
     state = inputs.normal(pages, _PAGE, 2 * channels, dtype=FP32)
     table = torch.arange(pages, dtype=torch.int32, device=inputs.device).flip(0)[None]
     positions = torch.arange(tokens, device=inputs.device) + _FIRST_POSITION
-    return compress_kv(projected, ape, state, table, torch.zeros_like(positions), positions), state
+    return compress_kv(projected, ape, state, table, torch.zeros_like(positions), positions)[::ratio], state
