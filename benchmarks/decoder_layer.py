@@ -5,8 +5,9 @@ and more are one request's prefill; all end at 8192 tokens of context. A step's 
 without it, since neighbouring kernels overlap. `--batch-invariant` times the whole layer in both modes instead.
 
 The peers' kernels are timed in the same way, each step in its best setting. For "the steps in one graph" both sides
-replay the steps on recorded operands. The peers' sum is not a server's time: a server overlaps steps on several
-streams, fuses some, and adds work of its own. `--warm` compiles the peers' kernels, in a process for each table.
+replay the steps on recorded operands, on one stream; the whole layer uses three. The peers' sum is not a server's time:
+a server overlaps steps too, fuses some, and adds work of its own.
+`--warm` compiles the peers' kernels, in a process for each table.
 """
 
 import argparse

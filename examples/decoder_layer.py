@@ -8,9 +8,10 @@ cache, and all bring equally many tokens.
 """
 
 import argparse
+import functools
 import json
 from collections.abc import Callable
-from functools import partial
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +81,27 @@ class Cache:
             self.key_state = pages(capacity, 4 * INDEX_HEAD, dtype=torch.float32)
 
 
+class Branch:
+    """A CUDA stream for steps that the queries do not need. In decode no step fills the GPU, so both advance."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.backend = torch.cpu if device.type == "cpu" else torch.cuda
+        self.stream = torch.cpu.Stream() if device.type == "cpu" else torch.cuda.Stream(device)
+
+    def fork(self) -> AbstractContextManager:
+        self.stream.wait_stream(self.backend.current_stream())
+        return self.backend.stream(self.stream)
+
+    def join(self) -> None:
+        self.backend.current_stream().wait_stream(self.stream)
+
+
+@functools.cache
+def branches(device: torch.device) -> tuple[Branch, Branch]:
+    """All layers share them, since torch keeps a pool of memory for each stream."""
+    return Branch(device), Branch(device)
+
+
 class DecoderLayer:
     """`tensors` are the layer's, named as after `layers.N.`; `experts` is this rank's slice of the routed ones."""
 
@@ -110,6 +132,7 @@ class DecoderLayer:
             config["max_position_embeddings"], theta, yarn_factor=yarn_factor, device=experts.device
         )
         if self.ratio:
+            self.keys_branch, self.entries_branch = branches(experts.device)
             names = ["compressor.wkv", "compressor.wgate"]
             if self.ratio == 4:
                 names += ["indexer.compressor.wkv", "indexer.compressor.wgate", "indexer.weights_proj"]
@@ -128,25 +151,26 @@ class DecoderLayer:
 
     def attend(self, x: torch.Tensor, step: Step, cache: Cache) -> torch.Tensor:
         """This rank's heads' share of the attention block's output."""
-        turn = {"rope": self.rope, "positions": step.positions}
+        turn, extra = {"rope": self.rope, "positions": step.positions}, {}
+        head_weights = self.compress(x, step, cache) if self.ratio else None
         both = dc.fp8_linear(x, self.wq_a_and_wkv)
         low_rank = dc.norm_rope(both[:, :-HEAD], eps=EPS, weight=self.small["attn.q_norm.weight"])
         dc.store_kv(
             cache.window, both[:, -HEAD:], step.slots, eps=EPS, weight=self.small["attn.kv_norm.weight"], **turn
         )
-        extra = self.compress(x, low_rank, step, cache) if self.ratio else {}
         q = dc.fp8_linear(low_rank, self.wq_b).unflatten(1, (-1, HEAD))
+        if self.ratio == 4:
+            extra = {"extra_cache": cache.entries, "extra_slots": self.pick(low_rank, head_weights, step, cache)}
+        elif self.ratio == 128:
+            extra = {"extra_cache": cache.entries, "extra_slots": step.all_entries}
+            extra["extra_lengths"] = step.entry_counts.flatten()
+        if self.ratio:
+            self.entries_branch.join()
         heads = dc.sparse_attention(q, cache.window, step.window, sink=self.sink, eps=EPS, **turn, **extra)
         return dc.fp8_linear(dc.fp8_linear(heads.view(len(x), -1, self.wo_a.shape[1]), self.wo_a), self.wo_b)
 
-    def compress(self, x: torch.Tensor, low_rank: torch.Tensor, step: Step, cache: Cache) -> dict[str, torch.Tensor]:
-        """Keep the entries that these tokens close. Returns which entries each token attends to."""
-        if is_batch_invariant():  # which torch's products are not
-            projected = invariant_product(x, self.bf16_projections)
-        elif x.is_cpu:  # where torch has no bf16 product with an fp32 result
-            projected = x.float() @ self.bf16_projections.float().T
-        else:
-            projected = torch.mm(x, self.bf16_projections.T, out_dtype=torch.float32)
+    def compress(self, x: torch.Tensor, step: Step, cache: Cache) -> torch.Tensor:
+        """Start to keep the entries and keys that these tokens close. Returns the weights of the indexer's heads."""
 
         def pool(name: str, rows: torch.Tensor, state: torch.Tensor, store: Callable, into: torch.Tensor) -> None:
             ape, weight = self.small[f"{name}.ape"], self.small[f"{name}.norm.weight"]
@@ -155,27 +179,30 @@ class DecoderLayer:
                 into, entries, step.entry_slots, eps=EPS, weight=weight, rope=self.rope, positions=step.entry_positions
             )
 
-        width = cache.state.shape[2]
-        pool("attn.compressor", projected[:, :width], cache.state, dc.store_kv, cache.entries)
-        if self.ratio == 128:
-            lengths = step.entry_counts.flatten()
-            return {"extra_cache": cache.entries, "extra_slots": step.all_entries, "extra_lengths": lengths}
+        with self.keys_branch.fork():
+            if is_batch_invariant():  # which torch's products are not
+                projected = invariant_product(x, self.bf16_projections)
+            elif x.is_cpu:  # where torch has no bf16 product with an fp32 result
+                projected = x.float() @ self.bf16_projections.float().T
+            else:
+                projected = torch.mm(x, self.bf16_projections.T, out_dtype=torch.float32)
+            width = cache.state.shape[2]
+            entries, keys, head_weights = projected.tensor_split([width, width + 4 * INDEX_HEAD], dim=1)
+            with self.entries_branch.fork():
+                pool("attn.compressor", entries, cache.state, dc.store_kv, cache.entries)
+            if self.ratio == 4:
+                store = functools.partial(dc.store_indexer_keys, hadamard=True)
+                pool("attn.indexer.compressor", keys, cache.key_state, store, cache.keys)
+        return head_weights
 
-        keys, weights = projected[:, width : width + 4 * INDEX_HEAD], projected[:, width + 4 * INDEX_HEAD :]
-        pool(
-            "attn.indexer.compressor", keys, cache.key_state, partial(dc.store_indexer_keys, hadamard=True), cache.keys
-        )
-        q, scale = (
-            dc.fp8_linear(low_rank, self.index_wq_b).unflatten(1, (-1, INDEX_HEAD)),
-            self.index_wq_b.shape[0] ** -0.5,
-        )
-        q, weights = dc.indexer_queries(
-            q, weights, rope=self.rope, positions=step.positions, hadamard=True, scale=scale
-        )
+    def pick(self, low_rank: torch.Tensor, weights: torch.Tensor, step: Step, cache: Cache) -> torch.Tensor:
+        """The entries that each token attends to. One has the same slot among the keys as among the entries."""
+        q = dc.fp8_linear(low_rank, self.index_wq_b).unflatten(1, (-1, INDEX_HEAD))
+        self.keys_branch.join()
+        turn, scale = {"rope": self.rope, "positions": step.positions}, self.index_wq_b.shape[0] ** -0.5
+        q, weights = dc.indexer_queries(q, weights, hadamard=True, scale=scale, **turn)
         q, count = q.unflatten(0, step.entry_counts.shape), self.config["index_topk"]
-        # An entry has the same slot among the keys as among the entries.
-        picks = dc.paged_indexer_topk(q, cache.keys, weights, step.entry_counts, step.key_pages, count, physical=True)
-        return {"extra_cache": cache.entries, "extra_slots": picks}
+        return dc.paged_indexer_topk(q, cache.keys, weights, step.entry_counts, step.key_pages, count, physical=True)
 
     def feed_forward(self, x: torch.Tensor, step: Step) -> torch.Tensor:
         """This rank's share of the shared and the routed experts."""
