@@ -72,7 +72,6 @@ UNIT_SHIFT = 4
 SMALLEST_SCALE = 127 - 22  # that `store_kv` writes, as E8M0. Smaller ones count as this in the unit
 # Logarithms of a weight times its unit: the largest just after a reference is raised, and the largest that is let be.
 HEADROOM, CEILING = 4, 15
-ENTRY_LANE_BITS = 4, 8, 16  # lanes that differ in these have other entries of the same heads
 _HANDOVER_GROUP = 5  # see `logits`
 
 

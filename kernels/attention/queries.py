@@ -31,9 +31,14 @@ class Query(NamedTuple):
     factor: Float32
 
 
+def _scale_and_inverse(largest: Float32) -> tuple[Float32, Float32]:
+    """The power of two that brings `largest` to between 2^14 and 2^15."""
+    exponent = cutlass.max(largest.bitcast(Int32) >> 23, _LEAST_EXPONENT)
+    return ((2 * _BIAS + 14 - exponent) << 23).bitcast(Float32), ((exponent - 14) << 23).bitcast(Float32)
+
+
 def prepare_query(words: list[Int32], angles: Angles, scale: Float32, eps: Float32) -> Query:
-    exponent = cutlass.max(lanes_max(abs_max_of_words(words, BFloat16)).bitcast(Int32) >> 23, _LEAST_EXPONENT)
-    up, down = ((2 * _BIAS + 14 - exponent) << 23).bitcast(Float32), ((exponent - 14) << 23).bitcast(Float32)
+    up, down = _scale_and_inverse(lanes_max(abs_max_of_words(words, BFloat16)))
     values = [multiply(value, up) for value in widen(words, BFloat16)]
     normed = inverse_root(multiply_add(sum_of_squares(values), 1 / HEAD_DIM, multiply(multiply(eps, up), up)))
     return Query(turn(values, angles), Float32(select_(eps > 0, normed, down)) * (scale * LOG2_E))
@@ -44,8 +49,7 @@ def prepare_query_in_panels(
 ) -> tuple[list[list[Float32]], Float32]:
     """The same for eight lanes, each with eight channels of every 64."""
     largest = lanes_max(abs_max_of_words([word for words in panels for word in words], BFloat16), 8)
-    exponent = cutlass.max(largest.bitcast(Int32) >> 23, _LEAST_EXPONENT)
-    up, down = ((2 * _BIAS + 14 - exponent) << 23).bitcast(Float32), ((exponent - 14) << 23).bitcast(Float32)
+    up, down = _scale_and_inverse(largest)
     both = pack_pair(up, up, BFloat16)
     values = [widen([multiply_pairs(word, both, "bf16") for word in words], BFloat16) for words in panels]
     squares = [Float32(0)] * 4
