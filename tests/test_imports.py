@@ -117,6 +117,12 @@ def test_kernels_import_no_torch():
     assert {module for module in importers_of("torch") if layer_of(module) == "kernels"} == set()
 
 
+def test_no_kernel_asks_the_dsl_for_its_block_size():
+    """DSL 4.8 would miscompile it: see kernels/common/ptx/block.py."""
+    sources = {path: path.read_text() for path in (PACKAGE / "kernels").rglob("*.py")}
+    assert sources and [path for path, text in sources.items() if "block_dim(" in text] == []
+
+
 def test_no_gpu_work_is_done_in_triton():
     assert importers_of("triton") == set()
 

@@ -27,6 +27,7 @@ from dsv4_cute.kernels.common.norm_rope import (
     sum_of_squares,
     turn,
 )
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.common.vectors import load_run, store_run, widen
 
 NARROW_ROWS = 4  # in a block, where a row needs one warp. A wider row has a block to itself
@@ -58,7 +59,7 @@ class NormRope:
     def kernel(self, x: cute.Tensor, out: cute.Tensor, norm: Norm, rope: Rope, heads: Int32, width: Int32) -> None:
         warp_sums = SmemAllocator().allocate_tensor(Float32, cute.make_layout(32))
         thread, row_in_block, _ = cute.arch.thread_idx()
-        threads, rows, _ = cute.arch.block_dim()
+        threads, rows = block_threads(), block_threads("y")
         row, first = cute.arch.block_idx()[0] * rows + row_in_block, thread * RUN
         valid = (row < x.shape[0]) & (first < x.shape[1])
         cute.arch.griddepcontrol_launch_dependents()

@@ -13,6 +13,7 @@ from cutlass import Boolean, Int32, Int64
 
 from dsv4_cute.kernels.common.integers import split_index
 from dsv4_cute.kernels.common.ptx.barriers import any_in_block
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.common.ptx.global_memory import load_entry
 from dsv4_cute.kernels.common.ptx.scheduling import uniform
 from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
@@ -92,7 +93,7 @@ def locate(groups: Groups, group: Int32, grouping: Grouping) -> tuple[Int32, Int
 @cute.jit
 def plan(spans: Spans, ranges: Ranges, groups: Groups, grouping: cutlass.Constexpr) -> Share:
     """Fill `spans`, and find this block's share. The whole block calls this."""
-    for group in cutlass.range(cute.arch.thread_idx()[0], groups.number, cute.arch.block_dim()[0], unroll=1):
+    for group in cutlass.range(cute.arch.thread_idx()[0], groups.number, block_threads(), unroll=1):
         first, cost = _span(ranges, groups, group, grouping)
         spans.first[group], spans.costs[group] = first, cost
     cute.arch.sync_threads()
@@ -103,7 +104,7 @@ def plan(spans: Spans, ranges: Ranges, groups: Groups, grouping: cutlass.Constex
 def is_stale(spans: Spans, ranges: Ranges, groups: Groups, grouping: cutlass.Constexpr) -> Boolean:
     """Whether the bounds now give other spans. The whole block calls this, and may then plan again."""
     differs = Boolean(False)
-    for group in cutlass.range(cute.arch.thread_idx()[0], groups.number, cute.arch.block_dim()[0], unroll=1):
+    for group in cutlass.range(cute.arch.thread_idx()[0], groups.number, block_threads(), unroll=1):
         first, cost = _span(ranges, groups, group, grouping)
         differs = differs | (first != spans.first[group]) | (cost != spans.costs[group])
     return uniform(Int32(any_in_block(differs))) != 0

@@ -18,6 +18,7 @@ from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.common.fp8_power_of_two import quantize_to_fp8
 from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.common.ptx.convert import e4m3_to_fp16
 from dsv4_cute.kernels.common.ptx.global_memory import load_words, store_words
 from dsv4_cute.kernels.common.ptx.inline import effect
@@ -63,7 +64,7 @@ class SkinnyLinear(DenseKernel):
 
     @cute.kernel
     def kernel(self, problem: Problem) -> None:
-        warp, warps = cute.arch.make_warp_uniform(cute.arch.warp_idx()), cute.arch.block_dim()[0] >> 5
+        warp, warps = cute.arch.make_warp_uniform(cute.arch.warp_idx()), block_threads() >> 5
         rank, split = cute.arch.block_idx_in_cluster(), cute.arch.block_in_cluster_dim()[0]
         # Clusters that read the same weights are neighbours, so that all but the first find them in L2.
         index, token_tile = split_index(cute.arch.cluster_idx()[0], divide_up(problem.x.shape[0], self.tokens))

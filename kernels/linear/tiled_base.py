@@ -80,6 +80,7 @@ class TiledKernel(DenseKernel):
         self.scale_bytes = 4 * (tokens + 4)
         # For a producer and a consumer thread, where an even split is too few. They move between whole warpgroups.
         self.registers: tuple[int, ...] = (40, 232) if self.slabs > 1 or parts > 1 else ()
+        self.all_warps = self.warps + (4 if self.registers else 1)
         self.may_split = not (tma_store or multicast)
         # TMA takes longer over a row past the end of x than over a real one. So the smallest tile, which may be nearly
         # empty, loads only the boxes that hold tokens.
@@ -101,7 +102,7 @@ class TiledKernel(DenseKernel):
         )
         self.kernel(problem, maps).launch(
             grid=(blocks, 1, 1),
-            block=(32 * (self.warps + (4 if self.registers else 1)), 1, 1),
+            block=(32 * self.all_warps, 1, 1),
             cluster=(split if self.may_split else self.sharers, 1, 1),
             min_blocks_per_mp=self.blocks_per_sm,
             preferred_smem_carveout=100,
@@ -119,7 +120,7 @@ class TiledKernel(DenseKernel):
             cpasync.prefetch_descriptor(maps.x.atom)
             cpasync.prefetch_descriptor(maps.weights.atom)
         tile = self.locate(problem, cute.arch.cluster_idx()[0])
-        problems.prefetch_weights(problem, tile, self.rows, first, end, warp, cute.arch.block_dim()[0] >> 5)
+        problems.prefetch_weights(problem, tile, self.rows, first, end, warp, self.all_warps)
         cute.arch.sync_threads()
         if const_expr(self.sharers > 1):
             epilogue.sync_cluster()

@@ -16,6 +16,7 @@ from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.fp4 import nvfp4_block, nvfp4_global_scale
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.common.ptx.floats import max_keeping_nan, multiply, multiply_add
 from dsv4_cute.kernels.common.ptx.global_memory import load_words, prefetch, store_byte, store_words
 from dsv4_cute.kernels.common.reduce import abs_max, fold, lanes_max
@@ -113,7 +114,7 @@ class MhcQuantize:
     def kernel(
         self, x: cute.Tensor, gates: cute.Tensor, weight: cute.Tensor, outputs: Any, eps: Float32, divisor: Float32
     ) -> None:
-        thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        thread, threads = cute.arch.thread_idx()[0], block_threads()
         token, hidden = Int64(cute.arch.block_idx()[0]), x.shape[2]
         mine, sweep = thread * RUN, threads * RUN
         smem = SmemAllocator()
@@ -226,7 +227,7 @@ class MhcFinish:
         scale, base, weight = parameters
         z, post, comb = outputs
         streams_are_new, unpadded_hidden, eps, hc_eps, iterations = numbers
-        thread, lane, mixers = cute.arch.thread_idx()[0], cute.arch.lane_idx(), cute.arch.block_dim()[0] - 32
+        thread, lane, mixers = cute.arch.thread_idx()[0], cute.arch.lane_idx(), block_threads() - 32
         # New streams are taken from the last token back, since the last ones written are still in L2.
         block, hidden = cute.arch.block_idx()[0], x.shape[2]
         token = Int64(Int32(cutlass.select_(streams_are_new != 0, x.shape[0] - 1 - block, block)))
@@ -282,7 +283,7 @@ class MhcFinish:
     @cute.jit
     def sum_records(self, partials: cute.Tensor, token: Int64, warp_records: cute.Tensor) -> Float32:
         """Entry `lane` of the sum of the token's records, added in a fixed order. Eight lanes load a record."""
-        thread, threads, lane = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], cute.arch.lane_idx()
+        thread, threads, lane = cute.arch.thread_idx()[0], block_threads(), cute.arch.lane_idx()
         floats = partials.shape[1] * RECORD
         records = partials.iterator + token * floats
         sums = cute.make_rmem_tensor(4, Float32)

@@ -10,6 +10,7 @@ from cutlass.memory import SmemAllocator
 from dsv4_cute.kernels.common.arguments import size, tensor
 from dsv4_cute.kernels.common.fp4 import nvfp4_block, nvfp4_global_scale
 from dsv4_cute.kernels.common.fp8 import fp8_scale, fp8_words
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.common.ptx.floats import absolute, max_keeping_nan
 from dsv4_cute.kernels.common.ptx.global_memory import load_words, store_byte, store_words
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, fold, lanes_max
@@ -26,7 +27,7 @@ def _block_max(amax: Float32) -> Float32:
     lane = cute.arch.lane_idx()
     of_warps[cute.arch.thread_idx()[0] // 32] = lanes_max(amax)
     cute.arch.sync_threads()
-    return lanes_max(of_warps[cutlass.min(lane, cute.arch.block_dim()[0] // 32 - 1)])
+    return lanes_max(of_warps[cutlass.min(lane, block_threads() // 32 - 1)])
 
 
 class QuantizeRows:
@@ -72,7 +73,7 @@ class QuantizeRows:
     def kernel(
         self, x: cute.Tensor, codes: cute.Tensor, block_scales: cute.Tensor | None, row_scales: cute.Tensor, option: Any
     ) -> None:
-        thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        thread, threads = cute.arch.thread_idx()[0], block_threads()
         row, runs = Int64(cute.arch.block_idx()[0]), x.shape[1] // RUN
         source = x.iterator + row * x.shape[1]
         mine = [thread + i * threads for i in range(self.RESIDENT)]

@@ -10,6 +10,7 @@ from cutlass import Float32, Int32, Int64, range_constexpr, select_
 from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.common.arguments import size, tensor
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.common.ptx.floats import absolute, max_keeping_nan, multiply_add
 from dsv4_cute.kernels.common.ptx.global_memory import load_past_l1, load_words
 from dsv4_cute.kernels.common.ptx.inline import pure
@@ -60,7 +61,7 @@ class PickExperts:
     ) -> None:
         threads = 32 * cute.ceil_div(experts, 32 * self.run)
         tokens = 1 if self.one_token else MAX_THREADS // threads
-        self.kernel(logits, (bias, table, token_ids), (ids, weights), experts, scale).launch(
+        self.kernel(logits, (bias, table, token_ids), (ids, weights), (experts, threads, Int32(tokens)), scale).launch(
             grid=(cute.ceil_div(logits.shape[0], tokens), 1, 1),
             block=(threads, tokens, 1),
             max_number_threads=(MAX_THREADS, 1, 1),
@@ -72,10 +73,10 @@ class PickExperts:
         )
 
     @cute.kernel
-    def kernel(self, logits: cute.Tensor, inputs: Any, outputs: Any, experts: Int32, scale: Float32) -> None:
+    def kernel(self, logits: cute.Tensor, inputs: Any, outputs: Any, counts: Any, scale: Float32) -> None:
         bias, table, token_ids = inputs
         ids, weights = outputs
-        (thread, row, _), (threads, rows, _) = cute.arch.thread_idx(), cute.arch.block_dim()
+        (thread, row, _), (experts, threads, rows) = cute.arch.thread_idx(), counts
         top_k, index = ids.shape[1], Int64(cute.arch.block_idx()[0]) * rows + row
         token = cutlass.min(index, Int64(ids.shape[0] - 1))  # rows past the end repeat the last, and store nothing
         smem = SmemAllocator()
@@ -178,7 +179,7 @@ class PickExperts:
     @cute.jit
     def rank(self, finalists: cute.Tensor, picks: cute.Tensor, top_k: Int32) -> None:
         """A thread counts the finalists that beat its own. Equal ones are listed in the order of their ids."""
-        thread, count = cute.arch.thread_idx()[0], (cute.arch.block_dim()[0] >> 5) * top_k
+        thread, count = cute.arch.thread_idx()[0], (block_threads() >> 5) * top_k
         if thread < count:
             key, ahead = finalists[0, thread], Int32(0)
             for other in cutlass.range(count, unroll=6):

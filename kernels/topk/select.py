@@ -18,6 +18,7 @@ from cutlass import Float32, Int32, Int64
 
 from dsv4_cute.kernels.common import arguments as stand_in
 from dsv4_cute.kernels.common.ptx.barriers import any_in_block, send_word
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.common.ptx.shared_memory import count_in_shared
 from dsv4_cute.kernels.common.ptx.shuffle import warp_scan
 from dsv4_cute.kernels.topk import bins as binning
@@ -92,7 +93,7 @@ def _carve_shared_memory() -> Shared:
 
 
 def _warps() -> Int32:
-    return cute.arch.block_dim()[0] >> 5
+    return block_threads() >> 5
 
 
 def _kept_bins(share: Share, ordinal: Int32) -> cute.Tensor:
@@ -219,7 +220,7 @@ class TopK:
 @cute.jit
 def take_all(row: Row, output: Output) -> cutlass.Boolean:
     """Pick every column of a range no longer than k. Returns whether that was right: not if any is NaN or -inf."""
-    thread, threads, length = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], row.end - row.start
+    thread, threads, length = cute.arch.thread_idx()[0], block_threads(), row.end - row.start
     positions = [thread + i * threads for i in range(MAX_K // MIN_THREADS)]
     scores = [ptx.load_if_below(row.address + Int64(row.start + at) * 4, at, length) for at in positions]
     slots = output.slots
@@ -287,7 +288,7 @@ def count_and_cut(
 @cute.jit
 def clear_histogram(shared: Shared) -> None:
     quads = cute.make_tensor(shared.histogram.iterator, cute.make_layout((4, BINS // 4)))
-    for quad in cutlass.range(cute.arch.thread_idx()[0], BINS // 4, cute.arch.block_dim()[0], unroll=1):
+    for quad in cutlass.range(cute.arch.thread_idx()[0], BINS // 4, block_threads(), unroll=1):
         quads[None, quad].fill(0)
 
 
@@ -375,10 +376,10 @@ def write_picks(row: Row, share: Share, team: Team, window: Window, cut: Cut, sh
         entry = thread - 32
         while entry < block_winners:
             write_index(output, cut.earlier_winners + entry, binning.column_of_place(row, shared.winners[entry]))
-            entry += cute.arch.block_dim()[0] - 32
+            entry += block_threads() - 32
     if (team.rank == 0) & (cut.bin == 0):
         slots = output.slots
-        for slot in cutlass.range(cut.winners + thread, slots.shape[0], cute.arch.block_dim()[0], unroll=1):
+        for slot in cutlass.range(cut.winners + thread, slots.shape[0], block_threads(), unroll=1):
             slots[slot] = Int32(-1)
 
 

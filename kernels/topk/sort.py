@@ -8,6 +8,7 @@ from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from dsv4_cute.kernels.common import arguments as stand_in
+from dsv4_cute.kernels.common.ptx.block import block_threads
 from dsv4_cute.kernels.topk import ptx
 from dsv4_cute.kernels.topk.geometry import MAX_K
 from dsv4_cute.kernels.topk.select import read_bound
@@ -56,7 +57,7 @@ class SortPicks:
 
     @cute.kernel
     def kernel(self, scores: cute.Tensor, picks: cute.Tensor, starts: Int64, starts_width: Int32) -> None:
-        thread, threads, row = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], cute.arch.block_idx()[0]
+        thread, threads, row = cute.arch.thread_idx()[0], block_threads(), cute.arch.block_idx()[0]
         sort_keys = SmemAllocator().allocate_tensor(Int64, cute.make_layout(_padded(MAX_K)))
         row_picks = cute.make_tensor(picks.iterator + Int64(row) * picks.shape[1], cute.make_layout(picks.shape[1]))
 
