@@ -379,7 +379,7 @@ def write_picks(row: Row, share: Share, team: Team, window: Window, cut: Cut, sh
             entry += block_threads() - 32
     if (team.rank == 0) & (cut.bin == 0):
         slots = output.slots
-        for slot in cutlass.range(cut.winners + thread, slots.shape[0], block_threads(), unroll=1):
+        for slot in cutlass.range(cut.winners + thread, slots.shape[0], 32 * _warps(), unroll=1):
             slots[slot] = Int32(-1)
 
 
