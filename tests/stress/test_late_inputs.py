@@ -217,7 +217,14 @@ def compressor(ratio, device):
         torch.randn(shape, device=device) for shape in [(2, 2 * channels), (ratio, channels), (3, 128, 2 * channels)]
     ]
     indices = [torch.tensor(values, device=device) for values in ([[1], [2]], [1, 1], [126, 127])]
-    return lambda *inputs: dc.compress_kv(*inputs)[1:], floats + indices
+    out = torch.zeros(2, 128, dtype=torch.bfloat16, device=device)
+
+    def compress(*inputs):
+        entries = dc.compress_kv(*inputs, out=out).clone()
+        out.zero_()  # rows that close nothing are not written
+        return entries
+
+    return compress, floats + indices
 
 
 partial = functools.partial
