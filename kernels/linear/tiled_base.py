@@ -80,12 +80,15 @@ class TiledKernel(DenseKernel):
         self.scale_bytes = 4 * (tokens + 4)
         # For a producer and a consumer thread, where an even split is too few. They move between whole warpgroups.
         self.registers: tuple[int, ...] = (40, 232) if self.slabs > 1 or parts > 1 else ()
-        self.all_warps = self.warps + (4 if self.registers else 1)
         self.may_split = not (tma_store or multicast)
         # TMA takes longer over a row past the end of x than over a real one. So the smallest tile, which may be nearly
         # empty, loads only the boxes that hold tokens.
         self.x_box = 16 if tokens == SLAB and not multicast else tokens
         assert tma_store or self.slabs == 1
+
+    def all_warps(self) -> int:
+        """With the producer's, which are a warpgroup where registers move."""
+        return self.warps + (4 if self.registers else 1)
 
     def multiply(self, sums: cute.Tensor, x: Int32, weights: Int32, fresh: bool) -> None:
         """Add a slab's k-tile to `sums`, or if `fresh` replace them. The operands are addresses of swizzled rows."""
@@ -102,7 +105,7 @@ class TiledKernel(DenseKernel):
         )
         self.kernel(problem, maps).launch(
             grid=(blocks, 1, 1),
-            block=(32 * self.all_warps, 1, 1),
+            block=(32 * self.all_warps(), 1, 1),
             cluster=(split if self.may_split else self.sharers, 1, 1),
             min_blocks_per_mp=self.blocks_per_sm,
             preferred_smem_carveout=100,
@@ -120,7 +123,7 @@ class TiledKernel(DenseKernel):
             cpasync.prefetch_descriptor(maps.x.atom)
             cpasync.prefetch_descriptor(maps.weights.atom)
         tile = self.locate(problem, cute.arch.cluster_idx()[0])
-        problems.prefetch_weights(problem, tile, self.rows, first, end, warp, self.all_warps)
+        problems.prefetch_weights(problem, tile, self.rows, first, end, warp, self.all_warps())
         cute.arch.sync_threads()
         if const_expr(self.sharers > 1):
             epilogue.sync_cluster()

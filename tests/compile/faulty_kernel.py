@@ -8,9 +8,9 @@ from dsv4_cute.kernels.common.ptx.inline import effect
 
 
 class Faulty:
-    def __init__(self, shared_kib=99, launch_kib=0, local_array=False, cluster_copy=False):
+    def __init__(self, shared_kib=99, launch_kib=0, local_array=False, cluster_copy=False, moving_threads=0):
         self.shared_kib, self.local_array = shared_kib, local_array
-        self.cluster_copy = cluster_copy
+        self.cluster_copy, self.moves_registers, self.threads = cluster_copy, moving_threads > 0, moving_threads or 32
         self.launch_bytes = launch_kib * 1024 or None  # in traced code, DSL 4.8 takes only numbers for `or`
 
     def arguments(self):
@@ -18,12 +18,15 @@ class Faulty:
 
     @cute.jit
     def __call__(self, x, stream):
-        self.kernel(x).launch(grid=(1, 1, 1), block=(32, 1, 1), smem=self.launch_bytes, stream=stream)
+        shape = {"grid": (1, 1, 1), "block": (self.threads, 1, 1), "smem": self.launch_bytes}
+        self.kernel(x).launch(**shape, min_blocks_per_mp=1, preferred_smem_carveout=100, stream=stream)
 
     @cute.kernel
     def kernel(self, x):
         thread, _, _ = cute.arch.thread_idx()
         shared = cutlass.memory.SmemAllocator().allocate_tensor(cutlass.Int32, cute.make_layout(self.shared_kib * 256))
+        if cutlass.const_expr(self.moves_registers):
+            cute.arch.setmaxregister_decrease(40)
         shared[thread] = x[thread]
         cute.arch.sync_threads()
         value = shared[x[0]]

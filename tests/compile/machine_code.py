@@ -2,8 +2,10 @@
 
 import functools
 import importlib.metadata
+import math
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from typing import NamedTuple
@@ -16,6 +18,7 @@ _NO_SCOREBOARD, _WGMMA = 7, 8  # the second is ours: what `WARPGROUP.DEPBAR` wai
 # Too large an `smem=`, or with DSL 4.8 too large an allocation, compiles, and leaves this message for the launch to
 # print. It is also there when the size is a run-time value.
 _OVERSIZED_LAUNCH = b"launch shared memory exceeds current GPU arch"
+_BLOCK_SIZE = re.compile(rb"\x04\x10\x0c\x00(.{12})", re.DOTALL)  # the cubin's EIATTR_REQNTID
 
 
 class Instruction(NamedTuple):
@@ -83,6 +86,14 @@ def releases_under_loads(instructions):
     return False
 
 
+def moves_registers_in_part_of_a_warpgroup(binary, instructions):
+    """`setmaxnreg` waits for all four warps of a warpgroup, so such a block never ends."""
+    if not any(each.text.startswith("USETMAXREG") for each in instructions):
+        return False
+    (size,) = _BLOCK_SIZE.findall(binary)
+    return math.prod(struct.unpack("<3I", size)) % 128 != 0
+
+
 def faults_of(binary, *, fixed_shared_memory=True):
     instructions = instructions_of(binary)
     assert any(each.text.startswith("EXIT") for each in instructions), "the SASS was not understood"
@@ -93,6 +104,8 @@ def faults_of(binary, *, fixed_shared_memory=True):
         faults.append("serialized wgmma")
     if releases_under_loads(instructions):
         faults.append("a stage released under a shared load")
+    if moves_registers_in_part_of_a_warpgroup(binary, instructions):
+        faults.append("registers moved in part of a warpgroup")
     if b"__cuda_syscall" in binary:  # the driver then reserves a stack for every thread that the GPU can hold
         faults.append("a system call")
     if fixed_shared_memory and _OVERSIZED_LAUNCH in binary:

@@ -36,6 +36,11 @@ def test_a_system_call_is_found(compile_faulty):
     assert "a system call" in faults_of(compile_faulty(cluster_copy=True))
 
 
+@pytest.mark.parametrize(("threads", "faults"), [(384, []), (288, ["registers moved in part of a warpgroup"])])
+def test_registers_must_move_in_whole_warpgroups(compile_faulty, threads, faults):
+    assert faults_of(compile_faulty(moving_threads=threads)) == faults
+
+
 def test_too_large_a_launch_is_found(compile_faulty):
     assert faults_of(compile_faulty(launch_kib=100)) == ["too much shared memory"]
 
