@@ -90,7 +90,7 @@ def moves_registers_in_part_of_a_warpgroup(binary, instructions):
     """`setmaxnreg` waits for all four warps of a warpgroup, so such a block never ends."""
     if not any(each.text.startswith("USETMAXREG") for each in instructions):
         return False
-    (size,) = _BLOCK_SIZE.findall(binary)
+    (size,) = set(_BLOCK_SIZE.findall(binary))
     return math.prod(struct.unpack("<3I", size)) % 128 != 0
 
 
