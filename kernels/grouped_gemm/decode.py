@@ -34,6 +34,11 @@ def decode_to_bf16(codes: Any, scales: Any) -> list[Any]:
     ]
 
 
+def upper_half(word: Any) -> Any:
+    """The unsigned `word >> 16` as a dot product, which spares the pipe of logic and shifts."""
+    return pure("dp2a.lo.u32.u32 $0, $1, 0x0100, 0;", Int32, word)
+
+
 def fp8_level(levels: Any, block: int, row: int, dot_products: bool = False) -> Any:
     """From a word with a byte for each block: the gate row's level is its low half, and the up row's its high half."""
     pick = f"dp4a.u32.u32 $0, $1, {1 << 8 * block}, 0;" if dot_products else f"prmt.b32 $0, $1, 0, {0x4440 + block};"
@@ -49,5 +54,5 @@ def decode_to_fp8(codes: Any, level: Any, e5m2: bool = False, dot_products: bool
     selectors = codes & 0x77777777
     text = "{.reg .b32 m; prmt.b32 m, $1, $2, $3; lop3.b32 $0, $4, 0x80808080, m, 0xEA;}"
     first = pure(text, Int32, *table, selectors, codes)
-    upper = pure("dp2a.lo.u32.u32 $0, $1, 0x0100, 0;", Int32, selectors) if dot_products else selectors >> 16
+    upper = upper_half(selectors) if dot_products else selectors >> 16
     return [first, pure(text, Int32, *table, upper, codes * 16)]

@@ -24,7 +24,7 @@ from dsv4_cute.kernels.common.ptx.mma import mma_sync, mma_sync_fp16
 from dsv4_cute.kernels.common.ptx.shared_memory import load_matrices, load_shared, store_shared
 from dsv4_cute.kernels.common.reduce import abs_max_of_words, fold, lanes_max
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES, widen
-from dsv4_cute.kernels.grouped_gemm.decode import bf16_scale_pair, decode_to_bf16
+from dsv4_cute.kernels.grouped_gemm.decode import bf16_scale_pair, decode_to_bf16, upper_half
 from dsv4_cute.kernels.grouped_gemm.layout import CODE_BYTES, GAIN, K_TILE, K_TILE_BYTES
 from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, local_experts
 from dsv4_cute.kernels.moe.geometry import ONE_TOKEN_WARPS as WARPS
@@ -94,7 +94,7 @@ def _decode_to_fp16(codes: Int32, table: Int32) -> list[list[Int32]]:
     multiplications stand in for them where they can.
     """
     selectors = codes & 0x77777777
-    upper = pure("dp2a.lo.u32.u32 $0, $1, 0x0100, 0;", Int32, selectors)
+    upper = upper_half(selectors)
     look_up = "{.reg .b32 m; prmt.b32 m, $3, 0x32302E2C, $1; lop3.b32 $0, $2, 0x80808080, m, 0xEA;}"
     fours = pure(look_up, Int32, selectors, codes, table), pure(look_up, Int32, upper, codes * 16, table)
     odd = [four & ~0x00FF00FF for four in fours]

@@ -8,16 +8,16 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32, Int64, Uint8
+from cutlass import BFloat16, Float32, Int32, Int64
 
 from dsv4_cute.kernels.common.addresses import issue_loads, load_floats
-from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.integers import divide, divide_up, split_index
 from dsv4_cute.kernels.common.ptx.async_copy import copy_16_bytes, wait_for_copies
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared, store_shared
 from dsv4_cute.kernels.common.swiglu import Activation, swiglu
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES
-from dsv4_cute.kernels.moe.expert_ids import ExpertIds, expert_ids_arguments, prefetch_map
+from dsv4_cute.kernels.moe.expert_ids import ExpertIds, prefetch_map
+from dsv4_cute.kernels.moe.few_tokens import advance, down_arguments, gate_up_arguments
 from dsv4_cute.kernels.moe.geometry import ONE_TOKEN_CHOICES, WEIGHT_TYPES
 from dsv4_cute.kernels.moe.one_token_base import TILE_COLUMNS, WARPS, Choices, OneTokenGemm, survey
 
@@ -32,14 +32,7 @@ class GateUp(OneTokenGemm):
     """The chosen experts' tiles are dealt evenly to `sms` blocks, or to more where each would get over 16."""
 
     def arguments(self) -> tuple[Any, ...]:
-        return (
-            strided_rows(self.dtype, size(), size(16)),  # x
-            *self.weights_arguments(),
-            *expert_ids_arguments(),
-            tensor(BFloat16, size(), size(16)),  # out: the activations
-            *(Float32(0) for _ in Activation._fields),
-            *(Int32(0) for _ in range(3)),
-        )
+        return *gate_up_arguments(self.dtype, self.weights_arguments()), Int32(0), Int32(0), Int32(0)
 
     @cute.jit
     def __call__(
@@ -153,26 +146,11 @@ class GateUp(OneTokenGemm):
         ]
 
 
-def _advance(rank: Int32, k_tile: Int32, stride: tuple[Int32, Int32], k_tiles: Int32) -> tuple[Int32, Int32]:
-    """Move on by `stride`, which is in experts and k-tiles."""
-    carry = Int32(k_tile + stride[1] >= k_tiles)
-    return rank + stride[0] + carry, k_tile + stride[1] - carry * k_tiles
-
-
 class Down(OneTokenGemm):
     """A block takes the same 2^`tile_bits` tiles of every chosen expert, so the weighted sum never leaves it."""
 
     def arguments(self) -> tuple[Any, ...]:
-        return (
-            tensor(BFloat16, size(), size(16)),  # the activations
-            *self.weights_arguments(),
-            *expert_ids_arguments(),
-            tensor(Uint8, size(), align=2),  # topk_weights, as bytes
-            Int32(0),  # their place in WEIGHT_TYPES
-            strided_rows(self.dtype, size(), size(16)),  # out
-            strided_rows(self.dtype, size(), size(16)),  # a row to add to it
-            *(Int32(0) for _ in range(3)),
-        )
+        return *down_arguments(self.dtype, self.weights_arguments()), Int32(0), Int32(0)
 
     @cute.jit
     def __call__(
@@ -238,7 +216,7 @@ class Down(OneTokenGemm):
         for first_stage in cutlass.range_constexpr(self.stages):
             unit = self.unit_address(data, first_unit, next_rank, next_k_tile)
             self.request_piece(warp, first_stage, unit, offsets, next_rank < choices.count)
-            next_rank, next_k_tile = _advance(next_rank, next_k_tile, stride, k_tiles)
+            next_rank, next_k_tile = advance(next_rank, next_k_tile, stride, k_tiles)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
@@ -258,8 +236,8 @@ class Down(OneTokenGemm):
             unit = self.unit_address(data, first_unit, next_rank, next_k_tile)
             self.request_piece(warp, stage, unit, offsets, next_rank < choices.count)
             gate, up = self.multiply(piece, index, load_shared(self.own_factors(place, rank), 2, Float32), [gate, up])
-            next_rank, next_k_tile = _advance(next_rank, next_k_tile, stride, k_tiles)
-            rank, k_tile = _advance(rank, k_tile, stride, k_tiles)
+            next_rank, next_k_tile = advance(next_rank, next_k_tile, stride, k_tiles)
+            rank, k_tile = advance(rank, k_tile, stride, k_tiles)
             stage = self.next_stage(stage)
 
         store_shared(self.sums_at(warp), [gate, up])
@@ -280,7 +258,7 @@ class Down(OneTokenGemm):
         for first in cutlass.range(warp, pieces, 2 * WARPS, unroll=1):
             index = first + (cute.arch.lane_idx() >> 4) * WARPS
             self.request_row_k_tile(index, rows[rank, None].iterator.toint(), k_tile, rows.shape[1], index < pieces)
-            rank, k_tile = _advance(rank, k_tile, walk[2:], k_tiles)
+            rank, k_tile = advance(rank, k_tile, walk[2:], k_tiles)
 
     def unit_address(self, data: cute.Tensor, first_unit: Int32, rank: Int32, k_tile: Int32) -> Int64:
         return data.iterator.toint() + Int64(cute.arch.shuffle_sync(first_unit, rank) + k_tile) * self.unit_bytes

@@ -7,15 +7,15 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32, Uint8, select_
+from cutlass import BFloat16, Float32, Int32, select_
 
-from dsv4_cute.kernels.common.arguments import size, strided_rows, tensor
 from dsv4_cute.kernels.common.integers import split_index
 from dsv4_cute.kernels.common.ptx.async_copy import wait_for_copies
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
 from dsv4_cute.kernels.common.swiglu import Activation, swiglu
 from dsv4_cute.kernels.common.vectors import FLOAT_TYPES
-from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, expert_ids_arguments, prefetch_map
+from dsv4_cute.kernels.moe.expert_ids import DROPPED, ExpertIds, prefetch_map
+from dsv4_cute.kernels.moe.few_tokens import advance, down_arguments, gate_up_arguments
 from dsv4_cute.kernels.moe.geometry import WEIGHT_TYPES
 from dsv4_cute.kernels.moe.small_batch_base import MAX_SLOTS, TOKENS, WARPS, Choices, SmallBatchGemm, Weights
 
@@ -30,14 +30,7 @@ class GateUp(SmallBatchGemm):
     """Persistent blocks take the strips of the chosen experts in turn."""
 
     def arguments(self) -> tuple[Any, ...]:
-        return (
-            strided_rows(self.dtype, size(), size(16)),  # x
-            *self.weights_arguments(),
-            *expert_ids_arguments(),
-            tensor(BFloat16, size(), size(16)),  # out: the activations
-            *(Float32(0) for _ in Activation._fields),
-            Int32(0),  # blocks
-        )
+        return *gate_up_arguments(self.dtype, self.weights_arguments()), Int32(0)
 
     @cute.jit
     def __call__(
@@ -119,26 +112,11 @@ class GateUp(SmallBatchGemm):
             rank, strip = _place(job, strips)
 
 
-def _advance(rank: Int32, k_tile: Int32, stride: tuple[Int32, Int32], k_tiles: Int32) -> tuple[Int32, Int32]:
-    """Move on by `stride`, which is in experts and k-tiles."""
-    carry = Int32(k_tile + stride[1] >= k_tiles)
-    return rank + stride[0] + carry, k_tile + stride[1] - carry * k_tiles
-
-
 class Down(SmallBatchGemm):
     """A block takes one strip of every chosen expert, so the weighted sum over experts never leaves it."""
 
     def arguments(self) -> tuple[Any, ...]:
-        return (
-            tensor(BFloat16, size(), size(16)),  # the activations
-            *self.weights_arguments(),
-            *expert_ids_arguments(),
-            tensor(Uint8, size(), align=2),  # topk_weights, as bytes
-            Int32(0),  # their place in WEIGHT_TYPES
-            strided_rows(self.dtype, size(), size(16)),  # out
-            strided_rows(self.dtype, size(), size(16)),  # rows to add to it
-            Int32(0),  # whether to
-        )
+        return down_arguments(self.dtype, self.weights_arguments())
 
     @cute.jit
     def __call__(
@@ -200,7 +178,7 @@ class Down(SmallBatchGemm):
         parked = self.own_accumulators(shared)  # between k-tiles the accumulators wait there, for want of registers
         cute.autovec_copy(accumulators, parked)
         while rank < choices.count:
-            next_rank, next_k_tile = _advance(rank, k_tile, stride, k_tiles)
+            next_rank, next_k_tile = advance(rank, k_tile, stride, k_tiles)
             self.prefetch_k_tile(weights, choices, strip, next_rank, next_k_tile)
             expert = choices.chosen[rank]
             self.fetch_factors(weights, expert, strip, shared)
