@@ -108,6 +108,8 @@ def _draw(name, tensor):
         tensor.normal_(std=(0.2 if down else 2) if bias else (0.003 if down else 0.5))
     elif ".shared_experts." in name:  # values that stay exact where a server fuses this expert into the MXFP4 ones
         tensor.copy_(quantize_mxfp4(tensor.normal_(std=0.002 if "down" in name else 0.25)).dequantize(torch.float32))
+    elif "o_a_proj" in name:  # or attention would grow with the number of heads
+        tensor.mul_((1024 / tensor.shape[-1]) ** 0.5)
     elif "embed_tokens" in name:
         tensor.normal_()
     if tensor.is_floating_point():

@@ -26,12 +26,13 @@ ON_THE_GPU = "--attention-backend triton --sampling-backend pytorch --cuda-graph
 ON_THE_GPU += " --decode-log-interval 1"  # each step then logs whether it replayed a graph
 GPUS = torch.cuda.device_count()
 OURS = "--moe-runner-backend dsv4_cute"
+V4_HEADS = {"num_attention_heads": 64} if GPUS else {}  # FlashMLA takes no fewer, and a lone rank does not pad them
 RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
 def checkpoint(format, **settings):
     """On the CPU V4's attention gives zeros, as it does in stand_ins.py."""
-    built = checkpoints.build(format, **settings)
+    built = checkpoints.build(format, **(V4_HEADS if format == "v4" else {}) | settings)
     if format == "v4":
         configure_as_released(built.config)
     if format == "gpt-oss":  # the release states it, and not every transformers does
@@ -112,6 +113,10 @@ def serve(folder, flags, tokenizer=False):
     environment = os.environ | OFFLINE | {"TORCHDYNAMO_DISABLE": "1"}  # SGLang would compile its router, for minutes
     environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"  # ranks open no port for it
     environment["TIKTOKEN_ENCODINGS_BASE"] = str(folder)  # or gpt-oss's server tries to download a vocabulary
+    if GPUS and "mhc" not in environment.get("DSV4_CUTE_OPS", ""):
+        # In decode SGLang's fused mHC kernel splits the hidden size 8 ways, and reads 256 columns from each split's
+        # start. With our tiny models' 256 in all it counts columns up to 8 times; the released sizes divide evenly.
+        environment.setdefault("SGLANG_OPT_FUSE_MHC_POST_PRE", "0")
     log_path = folder / "server.log"
     with log_path.open("w") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)

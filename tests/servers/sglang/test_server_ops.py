@@ -10,7 +10,7 @@ import torch
 from tests.servers import whole_v4
 from tests.servers.checkpoints import V4_FP8
 from tests.servers.oracle import prompts, step_errors
-from tests.servers.sglang.server import GPUS, OURS, configure_as_released, serve
+from tests.servers.sglang.server import GPUS, OURS, V4_HEADS, configure_as_released, serve
 
 LAYERS = 3
 # Each operation's calls in a step, on one stage. Between any two blocks mHC takes the fused one.
@@ -26,10 +26,15 @@ FP8_BOUND = 0.045
 BOUND = FP8_BOUND if GPUS else 0.02
 
 
+def build_whole(**sizes):
+    built = whole_v4.build(512, **V4_HEADS, **sizes)
+    configure_as_released(built.config)
+    return built
+
+
 def build():
     kinds = {"layer_types": ["sliding_attention"] * LAYERS, "mlp_layer_types": ["hash_moe", "moe", "moe"]}
-    built = whole_v4.build(512, num_hidden_layers=LAYERS, moe_intermediate_size=256, o_groups=4, **kinds)
-    configure_as_released(built.config)
+    built = build_whole(num_hidden_layers=LAYERS, moe_intermediate_size=256, o_groups=4, **kinds)
     for name in filter(V4_FP8.search, built.tensors):
         vary_block_scales(built.tensors, name, name.replace(".weight", ".scale"))
     return built
@@ -141,9 +146,7 @@ def test_sglangs_other_defaults_and_switches(right, start, tmp_path, monkeypatch
 
 def test_linear_takes_the_indexers_projection_too(start):
     """Without a GPU, layers with a compressor can be built and loaded, but not run."""
-    whole = whole_v4.build(512)
-    configure_as_released(whole.config)
-    with start(ALL, checkpoint=whole) as server:
+    with start(ALL, checkpoint=build_whole()) as server:
         assert server.log_lines(f"mhc in 4 layers, linear in {6 * 4 + 2} layers")
 
 
@@ -151,8 +154,7 @@ def test_linear_takes_the_indexers_projection_too(start):
 @pytest.mark.parametrize("ops", [ALL, "experts"])
 def test_every_kind_of_layer_with_a_long_prompt_in_chunks(ops, start, tmp_path):
     """The longest prompt has more entries than the indexer picks. The bounds are those of vLLM's test of this model."""
-    whole = whole_v4.build(512)
-    configure_as_released(whole.config)
+    whole = build_whole()
     flags = f"{OURS} --context-length 4096 --max-total-tokens 131072 --chunked-prefill-size 1024"
     with start(ops, flags, whole) as server:
         generations = server.generate(prompts((3, 125, 3500)), steps=16)
