@@ -95,14 +95,16 @@ def test_each_hook_alone(ops, right, start, tmp_path):
 
 
 def test_all_hooks_follow_a_weight_update(right, start, tmp_path):
-    def negated(ending):
-        tensors = {name: (-t.float()).to(t.dtype) if name.endswith(ending) else t for name, t in right.tensors.items()}
-        return right._replace(tensors=tensors).save(tmp_path / ending)
+    def scaled(ending, factor):
+        changed = {name: (factor * t.float()).to(t.dtype) for name, t in right.tensors.items() if name.endswith(ending)}
+        return right._replace(tensors=right.tensors | changed).save(tmp_path / ending)
 
+    factors = dict.fromkeys(("wo_a.weight", "wq_b.weight", "shared_experts.w1.weight", "hc_ffn_fn"), -1)
+    factors["hc_head_fn"] = -16  # the last streams are so alike that only a very different mix of them shows
     with start(ALL) as server:
         assert_matches(right.model, server.generate())
-        for ending in "wo_a.weight", "wq_b.weight", "shared_experts.w1.weight", "hc_ffn_fn", "hc_head_fn":
-            server.update(negated(ending))
+        for ending, factor in factors.items():
+            server.update(scaled(ending, factor))
             errors = step_errors(right.model, server.generate())
             assert errors.max() > FP8_BOUND, f"a wrong {ending} would pass: {errors.tolist()}"
         server.update(tmp_path / "right")
