@@ -8,7 +8,7 @@ Hopper's FP8 accumulator is short, and each k-tile has scales of its own. So in 
 scaled and added in fp32. In bf16 the tensor cores keep the sums.
 
 A cluster is used in one of two ways. With few tiles, its blocks split a tile's K. With `multicast`, two blocks take
-neighbouring tiles of the same tokens, and each loads half of those tokens for both.
+neighbouring tiles of the same tokens, or of the same weight rows, and each loads half of those for both.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from dsv4_cute.kernels.common.ptx.scheduling import end_basic_block, uniform
 from dsv4_cute.kernels.common.ptx.shared_memory import load_shared
 from dsv4_cute.kernels.linear import epilogue, tma
 from dsv4_cute.kernels.linear import problem as problems
-from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES, SCALE_BLOCK
+from dsv4_cute.kernels.linear.geometry import K_TILE_BYTES, SCALE_BLOCK, multicast_sharers
 from dsv4_cute.kernels.linear.problem import DenseKernel, Problem, Tile, scale_at
 from dsv4_cute.kernels.linear.ptx import arrive_in_cluster, copy_word_if
 
@@ -73,7 +73,8 @@ class TiledKernel(DenseKernel):
     ) -> None:
         self.fp8, self.tokens, self.rows, self.stages, self.depth = fp8, tokens, rows, stages, depth
         self.blocks_per_sm, self.tma_store, self.parts = blocks_per_sm, tma_store, parts
-        self.sharers = 2 if multicast else 1
+        self.x_sharers, self.weight_sharers = multicast_sharers(multicast, tokens, rows)
+        self.sharers = self.x_sharers * self.weight_sharers
         self.warps = 4 * min(2, tokens // SLAB)  # consumers
         self.slabs = tokens // (16 * self.warps)  # for each of them
         self.x_bytes, self.stage_bytes = tokens * K_TILE_BYTES, (tokens + rows) * K_TILE_BYTES
@@ -99,8 +100,8 @@ class TiledKernel(DenseKernel):
 
     def launch(self, problem: Problem, blocks: Int32, split: Int32, warps: Int32, stream: Any) -> None:
         maps = Maps(
-            tma.load_map(problem.x, self.x_box, self.sharers),
-            tma.load_map(problem.weights, self.rows // 2),
+            tma.load_map(problem.x, self.x_box, self.x_sharers),
+            tma.load_map(problem.weights, self.rows // 2, self.weight_sharers),
             tma.store_map(problem.out) if self.tma_store else None,
         )
         self.kernel(problem, maps).launch(
@@ -167,9 +168,9 @@ class TiledKernel(DenseKernel):
         return problems.share_of_k(problem, cute.arch.block_idx_in_cluster(), self.split())
 
     def tile_counts(self, problem: Problem) -> tuple[Int32, Int32]:
-        """Down the tokens, and across one group. Tiles that share their tokens by multicast count as one."""
-        across = divide_up(problems.tiles_in_group(problem, self.rows), self.sharers)
-        return divide_up(problem.x.shape[0], self.tokens), across
+        """Down the tokens, and across one group. Tiles that share an operand by multicast count as one."""
+        across = divide_up(problems.tiles_in_group(problem, self.rows), self.x_sharers)
+        return divide_up(problem.x.shape[0], self.tokens * self.weight_sharers), across
 
     def tile_range(self, problem: Problem) -> tuple[Int32, Int32, Int32]:
         """The start, end and step of this cluster's tiles. Without `tma_store` it has only one."""
@@ -183,9 +184,12 @@ class TiledKernel(DenseKernel):
         group, index = split_index(index, down * across)
         band, index = split_index(index, BAND * across)
         column, row = split_index(index, cutlass.min(BAND, down - band * BAND))
-        if self.sharers > 1:
-            column = column * self.sharers + cute.arch.block_idx_in_cluster()
-        return problems.locate(problem, (band * BAND + row) * self.tokens, group, column, self.rows)
+        if self.x_sharers > 1:
+            column = column * self.x_sharers + cute.arch.block_idx_in_cluster()
+        row = band * BAND + row
+        if self.weight_sharers > 1:  # the last pair's second tile may have no tokens, and only load its share
+            row = row * self.weight_sharers + cute.arch.block_idx_in_cluster()
+        return problems.locate(problem, row * self.tokens, group, column, self.rows)
 
     @cute.jit
     def produce(self, problem: Problem, maps: Maps, shared: Shared, first_tile: Tile, first: Int32, end: Int32) -> None:
@@ -220,7 +224,8 @@ class TiledKernel(DenseKernel):
         full, slot = self.pipeline.full(stage), self.weights_at(shared, stage)
         k_tile, half_rows = tile.group * problem.group_k_tiles + k_tile, self.rows // 2
         for half, top in enumerate(tile.half_rows):
-            tma.load(maps.weights, half_rows, top, k_tile, slot + half * half_rows * K_TILE_BYTES, full, policy)
+            to = slot + half * half_rows * K_TILE_BYTES
+            tma.load(maps.weights, half_rows, top, k_tile, to, full, policy, self.weight_sharers)
 
     @cute.jit
     def load_tokens(
@@ -231,7 +236,7 @@ class TiledKernel(DenseKernel):
         for first in range_constexpr(0, self.tokens, self.x_box):
             if first < boxes * self.x_box:
                 top, to = tile.first_token + first, slot + first * K_TILE_BYTES
-                tma.load(maps.x, self.x_box, top, x_k_tile, to, full, cache_policy(keep=1), self.sharers)
+                tma.load(maps.x, self.x_box, top, x_k_tile, to, full, cache_policy(keep=1), self.x_sharers)
 
     def copy_scales(
         self, problem: Problem, shared: Shared, x_scale: Any, block_scale: Any, tokens_left: Int32, stage: Int32

@@ -186,7 +186,7 @@ def test_torch_compile_traces_it(device):
 
 
 @pytest.mark.parametrize("wgmma", [True, False], ids=["wgmma", "mma"])
-@pytest.mark.parametrize("tokens", [1, 7, 150])
+@pytest.mark.parametrize("tokens", [1, 7, 150, 257, 4400])
 def test_every_plan(cuda, wgmma, tokens):
     gpu, inputs = jit.gpu_of(cuda), operands(tokens, 250, 2120, cuda)
     if wgmma and gpu.arch != "sm_90a":
@@ -199,11 +199,12 @@ def test_every_plan(cuda, wgmma, tokens):
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(5, 5), (250, 6), (384, 6), (390, 7), (1024, 32)])
-def test_many_tokens_pick_as_few_do(cuda, experts, top_k):
+@pytest.mark.parametrize("tokens", [603, 3603])
+def test_many_tokens_pick_as_few_do(cuda, tokens, experts, top_k):
     """Whole numbers make the logits exact, and full of ties."""
-    x, gate = (torch.randint(-2, 3, (rows, 64), device=cuda).to(BF16) for rows in (1603, experts))
+    x, gate = (torch.randint(-2, 3, (rows, 64), device=cuda).to(BF16) for rows in (tokens, experts))
     table = torch.randint(-1, experts + 1, (9, top_k), device=cuda)
-    token_ids = torch.randint(-1, 10, (1603,), device=cuda)
+    token_ids = torch.randint(-1, 10, (tokens,), device=cuda)
     for many, few in (
         ({}, {}),
         ({"table": table, "token_ids": token_ids}, {"table": table, "token_ids": token_ids[-99:]}),

@@ -282,7 +282,9 @@ def test_fp8_linear(cuda, tokens, fp8, portable):
 
 
 @each_main_loop
-@pytest.mark.parametrize(("tokens", "experts"), [(1, 252), (3, 252), (1030, 380), (1540, 252), (4100, 380)])
+@pytest.mark.parametrize(
+    ("tokens", "experts"), [(1, 252), (3, 252), (1030, 380), (3590, 252), (4100, 380), (4358, 380)]
+)
 def test_router(cuda, tokens, experts, portable):
     x, gate = (integers(-2, 2, rows, 1048, device=CPU, dtype=torch.bfloat16) for rows in (tokens, experts))
     table, token_ids = integers(-1, experts, 9, 6, device=CPU), integers(-1, 9, tokens, device=CPU)

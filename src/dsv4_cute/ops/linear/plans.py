@@ -18,6 +18,7 @@ from dsv4_cute.kernels.linear.geometry import (
     RESIDENT_SPLIT,
     SKINNY_ROWS,
     SKINNY_WARPS,
+    multicast_sharers,
 )
 
 FEW_TOKENS = max(SKINNY_WARPS)  # the most for the skinny and the resident kernel
@@ -81,6 +82,15 @@ class Tiling(NamedTuple):
 
     def spec(self, wgmma: bool, fp8: bool = True) -> KernelSpec:
         return kernel_spec(f"linear.tiled{'_sm90' * wgmma}.TiledLinear", fp8=fp8, **self._asdict())
+
+    @property
+    def sharers(self) -> tuple[int, int]:
+        return multicast_sharers(self.multicast, self.tokens, self.rows)
+
+    def tile_counts(self, tokens: int, rows: int) -> tuple[int, int]:
+        """Down the tokens and across the weight rows, in whole clusters."""
+        of_x, of_weights = self.sharers
+        return _ceil(tokens, self.tokens * of_weights) * of_weights, _ceil(rows, self.rows * of_x) * of_x
 
 
 PAIRED = Tiling(64, 64, 6, blocks_per_sm=2)  # for many waves of tiles, where one block's start hides behind another
@@ -176,7 +186,8 @@ def head_kernel() -> KernelSpec:
 
 def k_tile_time(tiling: Tiling, tokens: int, busy_sms: float = 1) -> float:
     """In one SM, where `busy_sms` is the share that has blocks. Moving the operands sets it, not the tensor cores."""
-    from_l2 = min(tokens, tiling.tokens) / (2 if tiling.multicast else 1) + tiling.rows
+    of_x, of_weights = tiling.sharers
+    from_l2 = min(tokens, tiling.tokens) / of_x + tiling.rows / of_weights
     through_shared = tiling.tokens + tiling.rows + tiling.tokens // 64 * (64 + tiling.rows)
     product = max(through_shared * K_TILE_BYTES / _SHARED_RATE, _ISSUING) + _PRODUCT_LATENCY * (tiling.depth == 1)
     # All but the smallest tile load x whole, and TMA is slow over rows past the end.
@@ -241,8 +252,8 @@ def _tiled(
     Without a `device`, the estimates assume that clusters can fill every SM.
     """
     sharers, spec = 2 if tiling.multicast else 1, tiling.spec(wgmma)
-    down = _ceil(shape.tokens, tiling.tokens)
-    tiles = down * shape.groups * _ceil(shape.rows, tiling.rows * sharers) * sharers
+    down, across = tiling.tile_counts(shape.tokens, shape.rows)
+    tiles = down * shape.groups * across
     if tiling.tma_store:
         blocks = min(tiles, gpu.sms // sharers * sharers)
         k_tile = k_tile_time(tiling, shape.tokens, blocks / gpu.sms)

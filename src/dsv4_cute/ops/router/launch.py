@@ -15,7 +15,7 @@ from dsv4_cute.ops.common.views import dense, flat
 from dsv4_cute.ops.linear.launch import Operands, aligned_rows, launch_product
 from dsv4_cute.ops.linear.plans import PAIRED, PORTABLE, Plan, Tiling, early_k_tiles, k_tile_time
 
-# A cluster's two tiles cover 256 experts or 384, or half of the latter.
+# Two tiles side by side cover 256 experts or 384, or half of the latter.
 _HOPPER = (
     PAIRED,
     Tiling(64, 64, 12),
@@ -27,10 +27,13 @@ _FEW_LOGITS, _MAX_FEW_TOKENS = kernel_spec("router.few_logits.FewLogits"), 2
 _PARTS = (1, 2, 4, 8, 16)
 _INVARIANT_PARTS = 8
 # For a few tokens, the picks' latency counts. For many it is their instructions, which are fewest in a single warp.
-_MANY_TOKENS = 1536
+_SOME_TOKENS, _MANY_TOKENS = 512, 3584
 _QUICKEST = kernel_spec("router.pick.PickExperts", run=4, loads=16, one_token=True)
+_FOUR = kernel_spec("router.pick.PickExperts", run=4, loads=8, one_token=False)
 _EIGHT, _TWELVE = (kernel_spec("router.pick.PickExperts", run=run, loads=2, one_token=False) for run in (8, 12))
 _LOGITS_RATE = 1.3e6  # bytes of partial logits that are written and read again in a microsecond
+# Only the first tokens' blocks prefetch the gate. With a longer prefetch they would end after the others.
+_EARLY_K_TILES_BESIDE_OTHERS = 4
 
 
 class RouterPlan(NamedTuple):
@@ -42,7 +45,7 @@ class RouterPlan(NamedTuple):
 def router_kernels(arch: str) -> set[KernelSpec]:
     wgmma = Gpu(arch, 0).wgmma
     products = {tiling.spec(wgmma, fp8=False) for tiling in (_HOPPER if wgmma else PORTABLE)}
-    return products | {_FEW_LOGITS, _QUICKEST, _EIGHT, _TWELVE}
+    return products | {_FEW_LOGITS, _QUICKEST, _FOUR, _EIGHT, _TWELVE}
 
 
 def run_router(
@@ -74,7 +77,7 @@ def run_router(
         operands, k_tiles = Operands(x, None, gate), plan.k_tiles
         launch_product(plan.product, operands, logits, outputs=experts, k_tiles=k_tiles, group_step=(0, k_tiles))
     jit.launch(
-        _QUICKEST if tokens < _MANY_TOKENS else _EIGHT if experts <= 32 * 8 else _TWELVE,
+        _pick_kernel(tokens, experts),
         x.device,
         Overlap(reads_early=list(early.values())),
         logits=logits,
@@ -105,20 +108,26 @@ def candidates(gpu: Gpu, wgmma: bool, tokens: int, experts: int, hidden: int) ->
     """The tiled plans, each with an estimate of its microseconds. The product takes the parts of K as its groups."""
     all_k_tiles = -(-2 * hidden // K_TILE_BYTES)
     for tiling in _HOPPER if wgmma else PORTABLE:
-        sharers = 2 if tiling.multicast else 1
-        across = -(-experts // (tiling.rows * sharers)) * sharers
+        down, across = tiling.tile_counts(tokens, experts)
         k_tile = k_tile_time(tiling, tokens)
         if tiling.multicast and across * tiling.rows - experts > tiling.rows // 2:
             k_tile *= 2  # TMA is slow over weight rows past the end, and the cluster waits for it
         for k_tiles in sorted({-(-all_k_tiles // parts) for parts in _PARTS}, reverse=True):
             parts = -(-all_k_tiles // k_tiles)
-            blocks = -(-tokens // tiling.tokens) * across * parts
+            blocks = down * across * parts
             per_sm = -(-blocks // gpu.sms)
             time = per_sm * k_tiles * k_tile + 4 * tokens * parts * experts / _LOGITS_RATE
-            product = Plan(tiling.spec(wgmma, fp8=False), blocks, 1, 0, early_k_tiles(across * parts * tiling.rows))
+            early = early_k_tiles(across * parts * tiling.rows) if down == 1 else _EARLY_K_TILES_BESIDE_OTHERS
+            product = Plan(tiling.spec(wgmma, fp8=False), blocks, 1, 0, early)
             if per_sm < tiling.blocks_per_sm and k_tiles > 8:
                 time *= 1.5  # some blocks start early, and pair up on the SMs that are idle then
             yield time + 1.5 * -(-per_sm // tiling.blocks_per_sm), RouterPlan(product, parts, k_tiles)
+
+
+def _pick_kernel(tokens: int, experts: int) -> KernelSpec:
+    if tokens < _MANY_TOKENS:
+        return _QUICKEST if tokens < _SOME_TOKENS else _FOUR
+    return _EIGHT if experts <= 32 * 8 else _TWELVE
 
 
 def _words(indices: torch.Tensor) -> torch.Tensor:
