@@ -62,7 +62,8 @@ def operations(device: torch.device) -> Iterator[Operation]:
     rows, state = torch.arange(TOKENS, device=device), torch.empty(TOKENS // 64, 64, 2048, device=device)
     fixed = torch.randn(4, 1024, device=device), state, rows[: len(state)].view(-1, USUAL // 64)
     inputs = [torch.randn(TOKENS, 2048, device=device), rows // USUAL, rows % USUAL]
-    yield "compress_kv", lambda projected, *places: dc.compress_kv(projected, *fixed, *places), inputs
+    closing = slice(3, None, 4)  # the other rows are not written
+    yield "compress_kv", lambda projected, *places: dc.compress_kv(projected, *fixed, *places)[closing], inputs
     yield "sparse_attention", *attention(TOKENS, TOKENS, device)
 
 
@@ -121,7 +122,7 @@ def main() -> None:
         parts = [functools.partial(function, *part) for part in zip(*(t.split(USUAL) for t in inputs), strict=True)]
         whole = functools.partial(function, *inputs)
         (alone, usual_peak), (together, peak) = last_rows_and_peak(parts[-1]), last_rows_and_peak(whole)
-        assert_rows_close(together, alone, 4e-3)
+        assert_rows_close(together[-len(alone) :], alone, 4e-3)
         usual, tenfold = harness.compare({"usual": parts, "tenfold": [whole]}, seconds=0.03).values()
         table.row(name, usual, tenfold, tenfold / usual, peak / 2**20, peak / max(usual_peak, 1))
     print()
