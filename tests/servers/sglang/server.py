@@ -111,7 +111,7 @@ def serve(folder, flags, tokenizer=False):
     flags += f" --admin-api-key {key}"
     command = [sys.executable, "-m", "tests.servers.sglang.cli", "serve", "--model-path", str(folder), *flags.split()]
     environment = os.environ | OFFLINE | {"TORCHDYNAMO_DISABLE": "1"}  # SGLang would compile its router, for minutes
-    environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"  # ranks open no port for it
+    environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/ranks-{port}"  # they open no port for it
     environment["TIKTOKEN_ENCODINGS_BASE"] = str(folder)  # or gpt-oss's server tries to download a vocabulary
     if GPUS and "mhc" not in environment.get("DSV4_CUTE_OPS", ""):
         # In decode SGLang's fused mHC kernel splits the hidden size 8 ways, and reads 256 columns from each split's

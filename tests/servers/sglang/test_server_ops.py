@@ -94,6 +94,25 @@ def test_each_hook_alone(ops, right, start, tmp_path):
     assert_calls(report, calls_of(ops))
 
 
+@pytest.mark.skipif(not GPUS, reason="only there do SGLang's own kernels round as ours do")
+@pytest.mark.parametrize("ops", ["experts,mhc", "experts,linear", ALL])
+def test_logits_are_as_close_as_with_experts_alone(ops, right, start, tmp_path):
+    """Over many steps, since a single one's error is mostly the luck of its rounding."""
+
+    def mean_error(chosen):
+        with start(chosen) as server:
+            generations = server.generate(prompts((3, 21, 150, 40, 77, 9, 100, 60)), steps=32)
+            server.assert_graphs_ran()
+        errors = step_errors(right.model, generations)
+        print(f"{chosen}: logit error {errors.mean():.2%}, at worst {errors.max():.2%}")
+        return errors.mean()
+
+    with_hooks = mean_error(ops)
+    (report,) = reports(tmp_path)
+    assert_calls(report, calls_of(ops))
+    assert with_hooks < min(FP8_BOUND, 1.1 * mean_error("experts"))
+
+
 def test_all_hooks_follow_a_weight_update(right, start, tmp_path):
     def scaled(ending, factor):
         changed = {name: (factor * t.float()).to(t.dtype) for name, t in right.tensors.items() if name.endswith(ending)}
